@@ -28,7 +28,11 @@ def run_dense(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, request: Request)
         return _run_packed(kernel, q, k, v, request)
     batch_first = request.qkv_format == "bshd"
     order = (0, 2, 1, 3) if batch_first else (1, 2, 0, 3)
-    q, k, v = q.permute(order), k.permute(order), v.permute(order)
+    q = q.permute(order)
+    if request.keys.pages is None:
+        k, v = k.permute(order), v.permute(order)
+    else:
+        k, v = _gathered(k, request.keys), _gathered(v, request.keys)
     hidden = Hidden(_padding(request.queries, q), _padding(request.keys, k), request.hidden)
     if hidden.queries is not None or hidden.keys is not None:
         q, k, v = _cleared(q, hidden.queries), _cleared(k, hidden.keys), _cleared(v, hidden.keys)
@@ -47,6 +51,13 @@ def _padding(side: Side, x: Tensor) -> Tensor | None:
 def _cleared(x: Tensor, padding: Tensor | None) -> Tensor:
     """Padding may hold anything, and a weight of zero does not stop a NaN."""
     return x if padding is None else torch.where(padding[:, None, :, None], 0, x)
+
+
+def _gathered(cache: Tensor, side: Side) -> Tensor:
+    """[pages, page size, h, d] to [b, h, longest, d]."""
+    assert side.pages is not None and side.longest is not None
+    place, page_size = torch.arange(side.longest, device=cache.device), cache.shape[1]
+    return cache[side.pages[:, place // page_size], place % page_size].transpose(1, 2)
 
 
 class _Rows:
@@ -74,6 +85,20 @@ class _Rows:
         return out.masked_fill(padding[:, None], 0)
 
 
+class _CachedRows(_Rows):
+    """The keys of a "thd" call, when they are in a cache."""
+
+    def __init__(self, side: Side) -> None:
+        assert side.offsets is not None and side.longest is not None
+        self.side, self.lengths, self.longest = side, side.offsets.diff(), side.longest
+        self.padding = (
+            torch.arange(self.longest, device=side.offsets.device) >= self.lengths[:, None]
+        )
+
+    def spread(self, x: Tensor) -> Tensor:
+        return _cleared(_gathered(x, self.side), self.padding)
+
+
 def _spread_mask(mask: Tensor, queries: _Rows, keys: _Rows) -> Tensor | None:
     """[1, h or 1, query tokens, key tokens] to [b, h or 1, longest, longest]."""
     if queries.tokens == 0 or keys.tokens == 0:
@@ -83,7 +108,8 @@ def _spread_mask(mask: Tensor, queries: _Rows, keys: _Rows) -> Tensor | None:
 
 
 def _run_packed(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
-    queries, keys = _Rows(request.queries, q.shape[0]), _Rows(request.keys, k.shape[0])
+    queries, cached = _Rows(request.queries, q.shape[0]), request.keys.pages is not None
+    keys = _CachedRows(request.keys) if cached else _Rows(request.keys, k.shape[0])
     hidden = Hidden(queries.padding, keys.padding, None)
     if request.hidden is not None:
         hidden = Hidden(queries.padding, keys.padding, _spread_mask(request.hidden, queries, keys))

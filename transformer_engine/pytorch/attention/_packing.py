@@ -20,6 +20,8 @@ class Span(NamedTuple):
 
 
 def why_not_by_offsets(request: Request) -> str | None:
+    if request.keys.pages is not None:
+        return "it does not read a KV cache"
     if request.hidden is not None:
         return "it takes no arbitrary mask"
     if request.queries.padding is not None or request.keys.padding is not None:

@@ -69,6 +69,9 @@ class Side:
     starts: Tensor | None  # [b + 1], in "thd": `offsets`, unless there are gaps between sequences
     longest: int | None
     padding: Tensor | None = None  # bool [b or 1, 1, 1, s]; takes the place of `offsets`
+    # int32 [b, pages for each], of keys in a cache. Then k and v are [pages, page size, h, d] in
+    # every format, `longest` is set, `starts` means nothing, and what no sequence owns may be NaN.
+    pages: Tensor | None = None
 
 
 @dataclass
