@@ -79,6 +79,16 @@ def rope() -> Workload:
     return partial(ops_for(x).rope, x, torch.empty_like(x), *options), 2 * x.nbytes
 
 
+def softmax(kind: str, dtype: torch.dtype) -> Workload:
+    x = normal(2, 16, 2048, 2048, dtype=dtype)
+    ops, out = ops_for(x), torch.empty_like(x)
+    if kind == "backward":
+        return partial(ops.softmax_backward, x, x.softmax(-1), out, 0.1), 3 * x.nbytes
+    mask = (x[:, :1] > 1).view(torch.uint8) if kind == "masked" else None
+    step = partial(ops.softmax_forward, x, mask, out, 0.1, kind == "causal", False)
+    return step, size_of(x, mask, out) - (x.nbytes // 2 if kind == "causal" else 0)
+
+
 def dequantize() -> Workload:
     quantized = te.MXFP8Quantizer(te.DType.kFloat8E4M3)(normal(16384, 8192))
     return quantized.dequantize, 3 * quantized.numel()
@@ -119,6 +129,9 @@ def workloads() -> Iterator[tuple[str, Callable[[], Workload]]]:
         yield f"SwiGLU backward, {name}", partial(swiglu, request, True)
     yield "bias, dropout and add", dropout
     yield "RoPE", rope
+    for label, dtype in (("bf16", torch.bfloat16), ("float32", torch.float32)):
+        for form in ("plain", "masked", "causal", "backward"):
+            yield f"softmax 2048, {form}, {label}", partial(softmax, form, dtype)
 
 
 def main(pattern: str = "") -> None:

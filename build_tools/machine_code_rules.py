@@ -33,7 +33,7 @@ def _sink(inputs: int, rows: int) -> Least:
 
 
 def _for_type(name: str, rows: int) -> dict[str, Least]:
-    """Held packs are counted for the norms: 4, but 2 in LayerNorm's backward kernel."""
+    """Held packs count for the norms and softmax: 4, but 2 in LayerNorm's backward kernel."""
     kernels = {
         f"drain_kernel<Read<{name}>>": _sink(1, rows),
         f"quantize_many_kernel<{name}>": _sink(1, rows),
@@ -47,6 +47,8 @@ def _for_type(name: str, rows: int) -> dict[str, Least]:
         f"norm_backward_kernel<{name}, true, 2>": Least(loads_16=5 * 2, stores_16=3 * 2),
         f"rope_kernel<{name}, 256>": Least(loads_16=3, stores_16=3),
         f"rope_kernel<{name}, 2048>": Least(loads_16=3, stores_16=3),
+        f"softmax_forward_kernel<{name}>": Least(loads_16=4 + 3, stores_16=4 + 1),
+        f"softmax_backward_kernel<{name}>": Least(loads_16=2 * (4 + 2), stores_16=4 + 1),
     }
     if name != "float":
         kernels[f"drain_kernel<BothHalves<{name}>>"] = _sink(3, rows)

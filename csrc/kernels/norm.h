@@ -1,4 +1,4 @@
-// How the norm kernels spread rows over threads.
+// How the norm and softmax kernels spread rows over threads.
 //
 // A team of threads shares a row. Each thread keeps its first few packs in registers and reads any
 // further ones again, from the cache. Packs start at 16-byte addresses, not at column 0, so a row

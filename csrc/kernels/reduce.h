@@ -6,9 +6,11 @@
 namespace te {
 
 struct Sum {
+  static constexpr float kNeutral = 0;
   TE_DEVICE float operator()(float a, float b) const { return a + b; }
 };
 struct Amax {
+  static constexpr float kNeutral = 0;
   TE_DEVICE float operator()(float a, float b) const { return raise_amax(a, b); }
 };
 
@@ -41,7 +43,8 @@ TE_DEVICE void reduce_team(float (&values)[N], int team, float (&shared)[N][kMos
   const int lane = threadIdx.x % wave_size();
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    values[i] = reduce_lanes(lane < waves ? shared[i][first + lane] : 0.f, wave_size(), combine);
+    const float of_wave = lane < waves ? shared[i][first + lane] : Combine::kNeutral;
+    values[i] = reduce_lanes(of_wave, wave_size(), combine);
   }
 }
 

@@ -199,6 +199,27 @@ _TABLE = (
         ),
     ),
     Op(
+        "softmax_forward",  # of x * scale. A hidden score gives 0, even if all of its row is hidden
+        (
+            Tensor("x", "T", "batch heads queries keys"),
+            # A byte that is not 0 hides. Each of the first three sizes is 1, or that of x.
+            Tensor("mask", "uint8", "mask_b mask_h mask_q keys", optional=True, strided=True),
+            Tensor("out", "T", "batch heads queries keys", "write"),
+            Attribute("scale", float),
+            Attribute("causal", bool),  # also hides the keys after each query's own
+            Attribute("bottom_right", bool),  # the last key is the last query's own
+        ),
+    ),
+    Op(
+        "softmax_backward",  # dx is 0 where y, the forward pass's `out`, is 0
+        (
+            Tensor("dy", "T", "*m n"),
+            Tensor("y", "T", "*m n"),
+            Tensor("dx", "T", "*m n", "write"),
+            Attribute("scale", float),
+        ),
+    ),
+    Op(
         "update_scales",  # row 0 of a history is the amax since the last update
         (
             Tensor("history", "float32", "length slots", "update"),

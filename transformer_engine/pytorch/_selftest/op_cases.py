@@ -25,7 +25,7 @@ NORM_WIDTHS = (*WIDTHS, (512, 1000, 4096, 4099, 8192, 8200, 16384, 17389, 40001)
 def operands_for(op: Op, pick: Pick, dtype: torch.dtype) -> list[Any]:
     """One call's operands, on the CPU. Their values come from PyTorch's generator."""
     values = globals()[op.name.removesuffix("_many")](pick)
-    for name in {"x", "a", "b"} & values.keys():
+    for name in {"x", "y", "a", "b"} & values.keys():
         values[name] = values[name].to(dtype)
     return [
         _tensor(spec, values, dtype) if isinstance(spec, Tensor) else values[spec.name]
@@ -174,6 +174,27 @@ def rope(pick: Pick) -> Values:
     if pick(BOOLEANS):
         values["positions"] = torch.randint(-1, 6, (values["outer"], values["inner"]))
     return values
+
+
+def softmax_forward(pick: Pick) -> Values:
+    keys = _one_of(pick, *NORM_WIDTHS)
+    sizes = (pick([2, 1]), pick([3, 1]), pick([7, 1, 40, 0])) if keys <= 512 else (1, 1, 3)
+    values: Values = dict(zip(("batch", "heads", "queries", "keys"), (*sizes, keys)))
+    x = torch.randn(*sizes, keys) * 3 + pick([0.0, -300.0])
+    x[:, :, 2:3, keys // 2] = pick([0.0, -math.inf, math.inf, math.nan])
+    if pick(BOOLEANS):
+        mask = torch.randint(3, [*(pick([size, 1]) for size in sizes), keys], dtype=torch.uint8)
+        mask[:, :, 1:2] = 255
+        values["mask"] = mask
+    return values | flags(pick, "causal", "bottom_right") | {"x": x, "scale": pick([0.5, 1, -2.0])}
+
+
+def softmax_backward(pick: Pick) -> Values:
+    n = _one_of(pick, *NORM_WIDTHS)
+    m = pick(ROWS) if n <= 512 else pick(range(1, 5))
+    y = (torch.randn(m, n) * 3).softmax(1) * (torch.rand(m, n) < 0.7)
+    y[2:3, n // 2] = pick([0.0, math.nan])
+    return {"m": m, "n": n, "y": y, "scale": pick([0.3, 1.0, -2.0])}
 
 
 def update_scales(pick: Pick) -> Values:

@@ -1,4 +1,4 @@
-"""Attention in plain float32 PyTorch: serves every request, in memory quadratic in the length."""
+"""Attention step by step in float32: serves every request, in memory quadratic in the length."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from .._backend import report
 from ._dense import Result, run_dense, without_autocast
 from ._masks import Hidden, hidden_scores, places
 from ._request import Request
+from ._softmax import has_kernels, scaled_softmax
 
 
 def decline(q: Tensor, k: Tensor, v: Tensor, request: Request) -> str | None:
@@ -25,12 +26,34 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
 
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, request: Request, hidden: Hidden) -> Result:
-    scores = _scores(q, k, request, hidden)
-    weights = _softmax(scores, request.sinks)
+    largest = None
+    if _suits_the_kernels(q, request):
+        weights = _fused_softmax(q, k, request, hidden)
+    else:
+        scores, mask = _scores(q, k, request, hidden), hidden_scores(q, k, request, hidden)
+        scores = scores if mask is None else scores.masked_fill(mask, -math.inf)
+        weights = _softmax(scores, request.sinks)
+        largest = _largest(scores.detach()).to(q.dtype) if request.max_logit else None
     if request.dropout > 0:
         weights = torch.nn.functional.dropout(weights, request.dropout)
-    out = _grouped_matmul(weights, v.float()).to(q.dtype)
-    return out, _largest(scores.detach()).to(q.dtype) if request.max_logit else None
+    return _grouped_matmul(weights, v.float()).to(q.dtype), largest
+
+
+def _suits_the_kernels(q: Tensor, request: Request) -> bool:
+    if request.sinks is not None or request.max_logit or not has_kernels(q.device):
+        return False
+    return not torch._C._are_functorch_transforms_active()
+
+
+def _fused_softmax(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> Tensor:
+    """The kernel scales, and makes a causal mask, wherever nothing else comes in between."""
+    if request.bias_type == "no_bias" and request.softcap == 0:
+        scores, scale = _products(q, k), request.scale
+    else:
+        scores, scale = _scores(q, k, request, hidden), 1.0
+    if request.left < 0 and request.right == 0 and hidden.queries is None and hidden.keys is None:
+        return scaled_softmax(scores, hidden.scores, scale, True, bool(request.bottom_right))
+    return scaled_softmax(scores, hidden_scores(q, k, request, hidden), scale, False, False)
 
 
 def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
@@ -41,8 +64,12 @@ def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
     return product.view(batch, heads, rows, shared.shape[3])
 
 
+def _products(q: Tensor, k: Tensor) -> Tensor:
+    return _grouped_matmul(q.float(), k.float().transpose(2, 3))
+
+
 def _scores(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> Tensor:
-    scores = _grouped_matmul(q.float(), k.float().transpose(2, 3))
+    scores = _products(q, k)
     if request.bias is not None and request.bias_type == "pre_scale_bias":
         scores = scores + request.bias
     scores = scores * request.scale
@@ -53,8 +80,7 @@ def _scores(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> Tensor:
     if request.slopes is not None:
         queries, keys = places(q, k, request, hidden)
         scores = scores - request.slopes.float()[..., None, None] * (queries - keys).abs()
-    mask = hidden_scores(q, k, request, hidden)
-    return scores if mask is None else scores.masked_fill(mask, -math.inf)
+    return scores
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:

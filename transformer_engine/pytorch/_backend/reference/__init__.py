@@ -9,6 +9,7 @@ from .gemm import gemm
 from .norm import norm_backward, norm_forward
 from .quantize import dequantize, quantize, quantize_many, transpose
 from .rope import rope
+from .softmax import softmax_backward, softmax_forward
 from .update_scales import update_scales
 
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "quantize",
     "quantize_many",
     "rope",
+    "softmax_backward",
+    "softmax_forward",
     "transpose",
     "update_scales",
 ]
