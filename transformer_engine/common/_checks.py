@@ -32,3 +32,17 @@ def divide(name: str, size: int, by_name: str, by: int) -> int:
     if size % by:
         raise ValueError(f"{name} is {size}, expected a multiple of {by_name}, which is {by}.")
     return size // by
+
+
+def check_probability(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} is {value}, expected a probability from 0 to 1")
+
+
+def check_window(name: str, window: object) -> None:
+    if window is not None and not (
+        isinstance(window, (tuple, list))
+        and len(window) == 2
+        and all(isinstance(side, int) and side >= -1 for side in window)
+    ):
+        raise ValueError(f"{name} is {window!r}, expected (left, right), each -1 or a key count")

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common._checks import check_probability, check_window
 from ._backend.device import autocast_dtype
 from ._checks import check_choice, check_tensor
 from ._core.dropout import bias_dropout_add
 from .attention import MultiheadAttention
-from .attention._request import Mask, Window, check_probability, check_window, mask_type_of
+from .attention._request import Mask, Window, mask_type_of
 from .attention._sequences import FORMATS
 from .module import LayerNorm, LayerNormMLP, RMSNorm
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...common._checks import switch
+from ...common._checks import check_window, switch
 from .._checks import check_choice, check_tensor
 from .._scaling.region import current_policy
 from ._sequences import check_device, check_offsets, free_to_read
@@ -138,23 +138,9 @@ def mask_type_of(name: str, value: str) -> str:
     return spelled
 
 
-def check_window(name: str, window: Window | None) -> None:
-    if window is not None and not (
-        isinstance(window, (tuple, list))
-        and len(window) == 2
-        and all(isinstance(side, int) and side >= -1 for side in window)
-    ):
-        raise ValueError(f"{name} is {window!r}, expected (left, right), each -1 or a key count")
-
-
 def check_softcap(softcap: float) -> None:
     if not 0 <= softcap < math.inf:
         raise ValueError(f"softcap is {softcap}, expected a finite positive number, or 0 for none")
-
-
-def check_probability(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
-        raise ValueError(f"{name} is {value}, expected a probability from 0 to 1")
 
 
 def warn(message: str) -> None:

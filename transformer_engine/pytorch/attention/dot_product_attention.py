@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ...common._checks import check_probability, check_window
 from .._backend.device import resolve_device
 from .._checks import check_choice, check_size, divide
 from ..module._base import StatelessModule
@@ -22,9 +23,7 @@ from ._request import (
     Mask,
     Request,
     Window,
-    check_probability,
     check_softcap,
-    check_window,
     extent_of,
     make_request,
     mask_type_of,

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...common._checks import check_window
 from .._backend.device import autocast_dtype, resolve_device
 from .._checks import check_choice, check_size, check_tensor, divide
 from ..module import LayerNormLinear, Linear
 from ._qk_norm import make_qk_norm
-from ._request import Extent, Mask, Side, Window, check_window, extent_of, make_request
+from ._request import Extent, Mask, Side, Window, extent_of, make_request
 from ._rotation import Packing, Rotation, angles_of, check_reach, rotate, split_and_rotate
 from ._sequences import check_device, locate
 from .dot_product_attention import DotProductAttention

@@ -1,0 +1,1 @@
+"""Attention: request → function → context → backends → a library, or composed."""

@@ -1,0 +1,5 @@
+"""The attention back ends."""
+
+from .composed import backward, forward
+
+__all__ = ["backward", "forward"]
