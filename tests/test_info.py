@@ -146,6 +146,21 @@ def test_attention_follows_the_record_of_the_build(monkeypatch):
     assert features("gfx950")["attention.ck"] == "off: the core was not built for gfx950"
 
 
+def test_attention_follows_the_card_and_the_variables(monkeypatch):
+    assert features("sm_90")["attention.cudnn"] == "on: "
+    assert features("gfx942")["attention.cudnn"] == "off: it does not cover gfx942"
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    monkeypatch.setenv("NVTE_UNFUSED_ATTN", "no")
+    assert features("sm_90")["attention.cudnn"] == "off: NVTE_FUSED_ATTN is 0"
+    assert "NVTE_UNFUSED_ATTN is 'no'" in features("sm_90")["attention.unfused"]
+
+
+def test_another_version_of_flash_attn_is_named(tmp_path):
+    (tmp_path / "flash_attn.py").write_text("__version__ = '2.6.3'")
+    facts = facts_of(tmp_path, "--arch", "gfx942", prelude=without("triton"))
+    assert "flash-attn is 2.6.3" in facts["features"]["attention.flash-attn"]["reason"]
+
+
 def test_a_variable_turns_a_triton_norm_on(monkeypatch):
     monkeypatch.setenv("NVTE_USE_RMSNORM_TRITON", "1")
     monkeypatch.delenv("NVTE_USE_LAYERNORM_TRITON", raising=False)

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..common._arch import Arch
+from ..common._attention_backends import ORDER, why_off
 from ..common._attention_rules import NAMES, why_absent
 from .machine import Machine
 from .recipes import RECIPES
 
-EVERYWHERE = ("sdpa", "unfused")  # the attention back ends that need nothing of a card
+_PACKAGES = ("aiter-triton", "flash-attn")  # the attention back ends that a user installs
+_PLATFORMS = {"cudnn": ("cuda",), "triton": ("hip", "cuda")}  # of those that only some cards have
 _LIBRARIES = {"hip": "hipBLASLt", "cuda": "cuBLASLt"}
 
 
@@ -58,12 +60,34 @@ def _why_no_aiter_triton(machine: Machine, runs_on: Arch) -> str:
     return _unless_set("NVTE_FLASH_ATTN_AITER") or machine.no_aiter
 
 
+def attention_of(arch: Arch | None) -> list[str]:
+    """The back ends that belong to an architecture, or to a card that the table lacks."""
+    libraries, platform = (arch.attention, arch.platform) if arch else ((), "")
+    own = [name for name in ORDER if name not in NAMES and name not in _PACKAGES]
+    return [*libraries, *(name for name in own if platform in _PLATFORMS.get(name, (platform,)))]
+
+
+def _why_no_attention(name: str, machine: Machine, arch: Arch, runs_on: Arch) -> str:
+    if name == "aiter-triton":
+        return _why_no_aiter_triton(machine, runs_on)
+    if name in NAMES:
+        return why_absent(name, arch)
+    if name == "flash-attn":
+        return "it needs a GPU" if runs_on.platform == "host" else machine.no_flash_attn
+    if name not in attention_of(runs_on):
+        return f"it does not cover {runs_on.name}"
+    return machine.no_torch or (machine.no_triton if name == "triton" else "")
+
+
 def _attention(machine: Machine, arch: Arch, runs_on: Arch) -> Iterator[Feature]:
-    yield Feature("attention.aiter-triton", _why_no_aiter_triton(machine, runs_on))
-    for library in NAMES:
-        yield Feature(f"attention.{library}", why_absent(library, arch))
-    for name in EVERYWHERE:
-        yield Feature(f"attention.{name}", machine.no_torch)
+    for name in ORDER:
+        try:
+            reason = why_off(name)
+        except ValueError as error:
+            reason = str(error)
+        yield Feature(
+            f"attention.{name}", reason or _why_no_attention(name, machine, arch, runs_on)
+        )
 
 
 def features(machine: Machine, arch: Arch, runs_on: Arch) -> Iterator[Feature]:

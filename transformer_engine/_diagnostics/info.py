@@ -10,7 +10,7 @@ from typing import Any
 from ..common import _arch
 from ..common._gemm_faults import faults
 from .child import Child
-from .features import EVERYWHERE, Feature, features
+from .features import Feature, attention_of, features
 from .machine import Card, Machine, examine
 
 _FACTS = ("wave_size", "lds_kib", "fp8", "mxfp8", "workspace_mib")
@@ -29,6 +29,7 @@ _VERSIONS = {
     "compiler": "Compiler",
     "blaslt_loaded": "BLASLt, loaded",
     "aiter_installed": "AITER, installed",
+    "flash_attn": "flash-attn",
 }
 
 
@@ -57,7 +58,7 @@ def collect(machine: Machine, name: str, on_cpu: bool) -> dict[str, Any]:
     return {
         "arch": name,
         **{fact: getattr(arch, fact, None) for fact in _FACTS},
-        "attention": [*(arch.attention if arch else ()), *EVERYWHERE],
+        "attention": attention_of(arch),
         "versions": machine.versions,
         "build": {"platform": machine.platform or None, "targets": machine.targets},
         "cards": [_card(card, machine) for card in machine.cards],

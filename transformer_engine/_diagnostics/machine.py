@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Machine:
     no_triton: str = ""
     no_core: str = ""
     no_aiter: str = ""  # of its Triton attention, which is tried only if it is turned on
+    no_flash_attn: str = "flash-attn is not installed"
     no_gpus: str = ""  # why PyTorch could not list them
 
     def arch_name(self, device: str) -> str:
@@ -79,6 +81,10 @@ def _add_framework(machine: Machine, child: Child) -> None:
     if os.getenv("NVTE_FLASH_ATTN_AITER") == "1":
         reason, problem = _ask(child, "aiter")
         machine.no_aiter = reason or problem
+    machine.versions["flash_attn"] = _installed("flash-attn")
+    if importlib.util.find_spec("flash_attn"):
+        reason, problem = _ask(child, "flash_attn")
+        machine.no_flash_attn = reason or problem
 
 
 def _add_cards(machine: Machine, child: Child) -> None:

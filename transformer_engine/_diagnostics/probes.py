@@ -29,6 +29,16 @@ def aiter() -> Iterator[str]:
     yield reason if isinstance(reason := _load(), str) else ""
 
 
+def flash_attn() -> Iterator[str]:
+    """Why it cannot be used on the first card, or with no card cannot be imported."""
+    import torch
+
+    from ..pytorch.attention._flash_attn import _load, _why_absent
+
+    reason = _why_absent(torch.device("cuda", 0)) if torch.cuda.is_available() else _load()
+    yield reason if isinstance(reason, str) else ""
+
+
 def gpus() -> Iterator[list[tuple[str, str, str]]]:
     """The device, architecture and description of each card that PyTorch sees."""
     import torch

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...common._attention_backends import why_off
 from ..attention import _backends, _unfused
 from ..attention._masks import alibi_slopes
 from ..attention._request import Request, Side
@@ -95,7 +96,7 @@ def _leaves(
 def _attend(backend: _backends.Backend, case: Case, leaves: dict[str, Tensor], seed: int) -> Tensor:
     q, k, v = (leaves[name] for name in "qkv")
     request = _request(case, q, leaves.get("bias"))
-    if reason := backend.decline(q, k, v, request):
+    if reason := why_off(backend.name) or backend.decline(q, k, v, request):
         raise Declined(reason)
     torch.manual_seed(seed)
     return backend.run(q, k, v, request)[0]

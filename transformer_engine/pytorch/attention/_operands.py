@@ -73,10 +73,12 @@ def checked(
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def aligned(x: Tensor) -> Tensor:
+def is_aligned(x: Tensor) -> bool:
     """Fused kernels load 16 bytes at a time, and do not check every view for it. `x` is 4-D."""
     first, second, third, value = x.stride()
     whole = value == 1 and first % 8 + second % 8 + third % 8 == 0 and first * second * third > 0
-    if whole and (torch.compiler.is_compiling() or x.storage_offset() % 8 == 0):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return whole and (torch.compiler.is_compiling() or x.storage_offset() % 8 == 0)
+
+
+def aligned(x: Tensor) -> Tensor:
+    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)

@@ -43,6 +43,11 @@ def span_of(x: Tensor, side: Side, qkv_format: str) -> Span:
     return Span(batch * length, batch, length, side.offsets is not None)
 
 
+def spans_of(q: Tensor, k: Tensor, request: Request) -> tuple[Span, Span]:
+    layout = request.qkv_format
+    return span_of(q, request.queries, layout), span_of(k, request.keys, layout)
+
+
 def is_square(request: Request, queries: Span, keys: Span) -> bool:
     """Whether the keys are known to be laid out as the queries are."""
     one, other = request.queries, request.keys

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...common._attention_rules import Problem
 from ...common._checks import check_window, switch
 from .._checks import check_choice, check_tensor
 from .._scaling.region import current_policy
@@ -95,6 +96,8 @@ class Request:
     dropout: float = 0.0
     sinks: Tensor | None = None  # [h], a logit that competes with the keys
     max_logit: bool = False
+    given_slopes: bool = False  # they are the caller's, not the default ones
+    problem: Problem | None = None  # what _vendor.py has worked out, for its next library
 
 
 def longest_of(side: Side, tokens: int) -> int:
@@ -107,9 +110,9 @@ def longest_of(side: Side, tokens: int) -> int:
     return side.longest
 
 
-def why_not_fused(q: Tensor, k: Tensor, request: Request) -> str | None:
-    """What no fused back end does."""
-    if request.softcap > 0:
+def why_not_fused(q: Tensor, k: Tensor, request: Request, has_softcap: bool = False) -> str | None:
+    """What no outside library's fused attention does."""
+    if request.softcap > 0 and not has_softcap:
         return "it has no softcap"
     if request.sinks is not None:
         return "it has no softmax sinks"
@@ -119,6 +122,17 @@ def why_not_fused(q: Tensor, k: Tensor, request: Request) -> str | None:
         return "it needs a positive scale and a dropout below 1"
     if q.numel() == 0 or k.numel() == 0:
         return "there are no tokens"
+    return None
+
+
+def why_not_slopes(request: Request) -> str | None:
+    """For a back end with no gradient for ALiBi's slopes."""
+    if request.slopes is not None and request.slopes.requires_grad:
+        return "it has no gradient for ALiBi's slopes"
+    if request.given_slopes and request.dropout > 0:
+        return (
+            "a recomputation may want the gradient of alibi_slopes, and must drop the same weights"
+        )
     return None
 
 
@@ -188,6 +202,7 @@ def make_request(
         core_attention_bias,
         alibi_slopes,
         padded="padding" in mask_type,
+        given_slopes=alibi_slopes is not None,
     )
     batch = _settle_sides(extent, queries, keys)
     if attention_mask is not None:

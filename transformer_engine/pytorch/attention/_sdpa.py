@@ -1,7 +1,5 @@
-"""Attention by PyTorch's fused kernels.
+"""Attention by PyTorch's fused kernels, in PyTorch's own order, or that of a user's `sdpa_kernel`.
 
-PyTorch puts cuDNN first on the cards and versions where that is fast and sound (on the H100, from
-cuDNN 9.15.1), and `torch.nn.attention.sdpa_kernel` overrides it, so its order is left alone.
 Its cuDNN and flash kernels take grouped K and V as they are, and lay the output out like q.
 """
 
@@ -9,28 +7,78 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ...common._checks import switch
 from .._backend import report
+from .._tracing import assume_constant
 from ._dense import Result, run_dense, without_autocast
 from ._masks import Hidden, hidden_scores
 from ._operands import aligned
 from ._request import Request, why_not_fused
 
-_CUDNN = SDPBackend.CUDNN_ATTENTION.value
+CUDNN = SDPBackend.CUDNN_ATTENTION.value
 _NAMES = {
-    _CUDNN: "sdpa-cudnn",
+    CUDNN: "sdpa-cudnn",
     SDPBackend.FLASH_ATTENTION.value: "sdpa-flash",
     SDPBackend.EFFICIENT_ATTENTION.value: "sdpa-efficient",
     SDPBackend.MATH.value: "sdpa-math",
 }
+_OTHERS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 
 
-def decline(q: Tensor, k: Tensor, v: Tensor, request: Request) -> str | None:
+def others_enabled() -> tuple[bool, bool, bool]:
+    """For each of _OTHERS."""
+    return cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
+
+
+def _is_enabled(index: int) -> bool:
+    return others_enabled()[index]
+
+
+def _is_less_strict_than_asked() -> bool:
+    """PyTorch's backward kernels heed only its own switch, which is for the whole process."""
+    strict = torch.are_deterministic_algorithms_enabled()
+    strict = strict and not torch.is_deterministic_algorithms_warn_only_enabled()
+    return not (strict or switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True))
+
+
+assume_constant(_is_enabled, _is_less_strict_than_asked)
+
+
+def cudnn_would_round(dropout: float) -> bool:
+    return dropout * 16 % 1 != 0
+
+
+def causal_flag(sq: int, skv: int, request: Request) -> bool | None:
+    """The `is_causal` that gives the request's window, if either does."""
+    if request.left < 0 and (request.right < 0 or (request.bottom_right and sq == 1)):
+        return False
+    if request.left < 0 and request.right == 0 and (sq == skv or not request.bottom_right):
+        return True
+    return None
+
+
+def why_not_by_pytorch(q: Tensor, k: Tensor, request: Request) -> str | None:
     if request.bias_type != "no_bias":
         return "a bias would have to be rounded to the dtype of q"
     return why_not_fused(q, k, request)
+
+
+def decline(q: Tensor, k: Tensor, v: Tensor, request: Request) -> str | None:
+    if q.is_cuda and _is_less_strict_than_asked():
+        return "it is deterministic only under torch.use_deterministic_algorithms(True)"
+    if q.is_cuda and cudnn_would_round(request.dropout) and not _for_dropout(q):
+        return "sdpa_kernel leaves no kernel that keeps this dropout probability"
+    return why_not_by_pytorch(q, k, request)
+
+
+def _for_dropout(q: Tensor) -> list[SDPBackend]:
+    """For heads over 192, some cards have the flash kernel only while gradients are off."""
+    first = 1 if q.shape[-1] > 192 else 0
+    return [_OTHERS[index] for index in range(first, 3) if _is_enabled(index)]
 
 
 def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
@@ -38,20 +86,17 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
         with without_autocast(q):
             out, _ = run_dense(_kernel, q.float(), k.float(), v.float(), request)
         return out.to(q.dtype), None
-    if request.dropout * 16 % 1:  # cuDNN would round the probability to a sixteenth
-        others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-        with sdpa_kernel(others):
+    if cudnn_would_round(request.dropout):
+        with sdpa_kernel(_for_dropout(q)):
             return run_dense(_kernel, q, k, v, request)
     return run_dense(_kernel, q, k, v, request)
 
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, request: Request, hidden: Hidden) -> Result:
     sq, skv = q.shape[2], k.shape[2]
-    if hidden.scores is None and hidden.queries is None and hidden.keys is None:
-        if request.left < 0 and (request.right < 0 or (request.bottom_right and sq == 1)):
-            return _fused(q, k, v, None, False, request), None
-        if request.left < 0 and request.right == 0 and (sq == skv or not request.bottom_right):
-            return _fused(q, k, v, None, True, request), None
+    only_window = hidden.scores is None and hidden.queries is None and hidden.keys is None
+    if only_window and (causal := causal_flag(sq, skv, request)) is not None:
+        return _fused(q, k, v, None, causal, request), None
     mask = hidden_scores(q, k, request, hidden)
     assert mask is not None
     mask = mask.expand(torch.broadcast_shapes(mask.shape, (1, 1, sq, skv)))
@@ -75,7 +120,7 @@ def _fused(
             q, k, v, visible, dropout, causal, scale=scale, enable_gqa=grouped
         )
         report.note("attention", _NAMES.get(choice, "sdpa"))
-        if choice == _CUDNN and out.requires_grad:
+        if choice == CUDNN and out.requires_grad:
             strides = out.stride()
             out.register_hook(lambda grad: _with_strides(grad, strides))
     return out

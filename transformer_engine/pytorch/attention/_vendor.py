@@ -18,8 +18,8 @@ from .._backend.dispatch import ops_on
 from .._tracing import assume_constant
 from ._dense import Result
 from ._operands import aligned
-from ._packing import Span, is_packed, is_square, pack, span_of, why_not_by_offsets
-from ._request import Request, wants_determinism, why_not_fused
+from ._packing import is_packed, is_square, pack, spans_of, why_not_by_offsets
+from ._request import Request, wants_determinism, why_not_fused, why_not_slopes
 from ._vendor_function import Call, VendorAttention
 
 _DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -45,11 +45,6 @@ def _has_forward_assembly(device: torch.device) -> bool:
 assume_constant(_why_absent, _has_forward_assembly, rules.is_built, wants_determinism)
 
 
-def _spans(q: Tensor, k: Tensor, request: Request) -> tuple[Span, Span]:
-    layout = request.qkv_format
-    return span_of(q, request.queries, layout), span_of(k, request.keys, layout)
-
-
 def _bias_kind(request: Request) -> str:
     if request.bias is None:
         return "nobias" if request.slopes is None else "alibi"
@@ -57,7 +52,16 @@ def _bias_kind(request: Request) -> str:
 
 
 def _problem(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Problem:
-    queries, keys = _spans(q, k, request)
+    """Worked out once for the three libraries, except in traced code, which may change nothing."""
+    if torch.compiler.is_compiling():
+        return _describe(q, k, v, request)
+    if request.problem is None:
+        request.problem = _describe(q, k, v, request)
+    return request.problem
+
+
+def _describe(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Problem:
+    queries, keys = spans_of(q, k, request)
     heads, bias, packed = q.shape[-2], _bias_kind(request), is_packed(request)
     head_size = round_up(max(q.shape[-1], v.shape[-1]), VECTOR)
     axis = 1 if request.qkv_format == "bshd" else 0
@@ -92,14 +96,16 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Problem:
 def decline(library: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> str | None:
     if absent := _why_absent(library, q.device):
         return absent
-    if reason := why_not_fused(q, k, request) or why_not_by_offsets(request):
+    if (
+        reason := why_not_fused(q, k, request)
+        or why_not_by_offsets(request)
+        or why_not_slopes(request)
+    ):
         return reason
     if request.bias_type == "pre_scale_bias":
         return "it adds a bias only after the scale"
     if request.bias is not None and request.bias.dtype != q.dtype:
         return "the bias would have to be rounded to the dtype of q"
-    if request.slopes is not None and request.slopes.requires_grad:
-        return "it has no gradient for ALiBi's slopes"
     choice = rules.choose(library, _problem(q, k, v, request), _has_forward_assembly(q.device))
     return choice if isinstance(choice, str) else None
 
@@ -136,7 +142,7 @@ def run(library: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Resu
     bounds: list[Any] = [None] * 4
     background = slopes = None
     if problem.packed:
-        bounds, sound = pack(request, *_spans(q, k, request), q.device)
+        bounds, sound = pack(request, *spans_of(q, k, request), q.device)
         background = torch.where(sound, 0.0, math.nan)
     if request.slopes is not None:
         slopes = request.slopes.float().expand(problem.sequences, problem.heads).contiguous()
