@@ -10,8 +10,8 @@ CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.c
 
 EXTRAS_build := build
 EXTRAS_demo := build,examples
-EXTRAS_test := build,examples,test
-EXTRAS_lint := dev,examples
+EXTRAS_test := build,examples,jax,test
+EXTRAS_lint := dev,examples,jax
 
 .PHONY: help build demo test sanitize doubles hip test-hip lint format clean
 .NOTPARALLEL:

@@ -1,6 +1,7 @@
 """Fixtures that say where a test runs."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,10 @@ if _BESIDE.exists() and Path(native.core.__file__).resolve().parent != _BESIDE:
         f"The tests are for {_BESIDE}, but {native.core.__file__} was imported. "
         "Remove the editable install of transformer-engine from this environment."
     )
+
+# For JAX, which reads these when it is imported. It shares a GPU with PyTorch and other workers.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 torch.set_num_threads(1)  # the tensors are small, and workers share the cores
 

@@ -40,6 +40,11 @@ class Scaling(IntEnum):
         """The name that `arch.json` uses. The operands of a GEMM are of one family."""
         return ("none", "tensor", "tensor", "block", "block", "mx", "mx")[self]
 
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns that share a scale, if it is not the whole tensor's."""
+        return {3: (1, 128), 4: (128, 128), 5: (1, 32), 6: (32, 32)}[self]
+
 
 class Cast(NamedTuple):
     """How one tensor is quantized."""

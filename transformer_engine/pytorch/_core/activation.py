@@ -1,12 +1,12 @@
-"""The activation stage, and the activations by name."""
+"""The activation stage."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from ...common._activations import ACTIVATIONS
 from ...common._checks import check_choice
 from ...common._op_table import Activation
 from .operand import Operand
@@ -20,9 +20,9 @@ class Activate(Stage):
 
     kind: Activation
     gated: bool
-    alpha: float = 1.0
-    limit: float = math.inf
-    offset: float = 0.0
+    alpha: float
+    limit: float
+    offset: float
 
     def output_width(self, width: int) -> int:
         return width // 2 if self.gated else width
@@ -46,34 +46,19 @@ class Activate(Stage):
         return dx, ()
 
 
-ACTIVATIONS = {
-    "gelu": Activate(Activation.GELU, False),
-    "geglu": Activate(Activation.GELU, True),
-    "qgelu": Activate(Activation.SWISH, False, alpha=1.702),
-    "qgeglu": Activate(Activation.SWISH, True, alpha=1.702),
-    "relu": Activate(Activation.RELU, False),
-    "reglu": Activate(Activation.RELU, True),
-    "srelu": Activate(Activation.SQUARED_RELU, False),
-    "sreglu": Activate(Activation.SQUARED_RELU, True),
-    "silu": Activate(Activation.SWISH, False),
-    "swiglu": Activate(Activation.SWISH, True),
-    "glu": Activate(Activation.SIGMOID, True),
-    "clamped_swiglu": Activate(Activation.SWISH, True, alpha=1.702, limit=7.0, offset=1.0),
-}
-
 _CLAMP_FIELDS = {"limit": "limit", "alpha": "alpha", "glu_linear_offset": "offset"}
 
 
 def activation_stage(name: str, params: Mapping[str, float] | None) -> Activate:
     check_choice("activation", name, ACTIVATIONS)
     if not params:
-        return ACTIVATIONS[name]
+        return Activate(*ACTIVATIONS[name])
     if name != "clamped_swiglu":
         raise ValueError(f"activation_params is {params!r}, but {name!r} takes no parameters.")
     for key in params:
         check_choice("A key of activation_params", key, _CLAMP_FIELDS)
     fields: dict[str, Any] = {_CLAMP_FIELDS[key]: float(value) for key, value in params.items()}
-    stage = replace(ACTIVATIONS[name], **fields)
+    stage = Activate(*ACTIVATIONS[name]._replace(**fields))
     if not stage.limit > 0:
         raise ValueError(f"activation_params has the limit {stage.limit}, expected one above 0.")
     return stage

@@ -1,0 +1,58 @@
+"""What the JAX tests share. conftest.py has asked for four CPU devices."""
+
+import collections
+import contextlib
+import os
+import re
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer_engine import _native
+from transformer_engine.common import recipe
+
+HOST_BUILD = _native.platform == "host"
+ON_GPU = jax.default_backend() != "cpu"
+
+# The kernels run on the GPU if there is one, and otherwise on the host platform.
+BACKENDS = ["reference", *(["native"] if ON_GPU or HOST_BUILD else [])]
+
+RECIPES = {
+    "delayed": recipe.DelayedScaling(),
+    "current": recipe.Float8CurrentScaling(),
+    "block": recipe.Float8BlockScaling(),
+    "mxfp8": recipe.MXFP8BlockScaling(),
+}
+
+_COLLECTIVE = re.compile(
+    r"= (\(.*?\)|\S+) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)[(-]"
+)
+
+
+@contextlib.contextmanager
+def cpu_as(arch="", backend="reference"):
+    """Trace for the CPU, as a card. `jax.jit` does not trace a function again for this."""
+    variables = {"NVTE_CPU_ARCH": arch, "NVTE_CPU_BACKEND": backend}
+    with mock.patch.dict(os.environ, variables), jax.default_device("cpu"):
+        yield
+
+
+def running_on(backend):
+    """One of BACKENDS."""
+    return contextlib.nullcontext() if ON_GPU and backend == "native" else cpu_as(backend=backend)
+
+
+def cpu_mesh(**sizes):
+    return Mesh(np.array(jax.devices("cpu")[:4]).reshape(*sizes.values()), tuple(sizes))
+
+
+def collectives(compiled):
+    """How many arrays of each type a compiled program hands to each kind of collective, such as
+    {("all-gather", "u8[64,32]"): 2}. The type is that of the result on one device."""
+    return collections.Counter(
+        (kind, array)
+        for types, kind in _COLLECTIVE.findall(compiled.as_text())
+        for array in re.findall(r"\w+\[[\d,]*\]", types)
+    )

@@ -1,0 +1,1 @@
+"""The ops as functions of arrays: over XLA FFI or in `jax.numpy`, batched and sharded."""

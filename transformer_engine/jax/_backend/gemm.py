@@ -1,0 +1,57 @@
+"""Products of arrays with any axes and any sharding."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ...common._formats import Cast
+from . import reference
+from .partition import Shard, partitioned
+from .quantized import Quantized, labelled, scales_labels
+
+
+def _product(
+    shard: Shard,
+    casts: tuple[Cast, Cast],
+    depth: int,
+    dtype: jnp.dtype,
+    fast: bool,
+    a: Array,
+    b: Array,
+    a_scale_inv: Array | None = None,
+    b_scale_inv: Array | None = None,
+    bias: Array | None = None,
+) -> dict[str, Array]:
+    left = Quantized(a, a_scale_inv, casts[0], depth)
+    right = Quantized(b, b_scale_inv, casts[1], depth)
+    if bias is not None:
+        bias = bias.reshape(-1)
+        if summed := shard.axes(labelled("k", left.inner)):  # one of the partial sums takes it
+            bias = jnp.where(lax.axis_index(summed) == 0, bias, 0)
+    out = reference.gemm(shard.target, left.as_matrix(), right.as_matrix(), bias, dtype)
+    return {"out": out.reshape(left.outer + right.outer)}
+
+
+def _plain_product(a: Quantized, b: Quantized, bias: Array | None, dtype: jnp.dtype) -> Array:
+    """XLA's own, which it tunes, fuses and shards."""
+    summed = (range(len(a.outer), a.data.ndim), range(len(b.outer), b.data.ndim))
+    out = lax.dot_general(a.data, b.data, (summed, ((), ())), preferred_element_type=dtype)
+    return out if bias is None else out + lax.broadcast(bias, a.outer)
+
+
+def product(
+    a: Quantized, b: Quantized, dtype: jnp.dtype, bias: Array | None = None, fast: bool = False
+) -> Array:
+    """[*a.outer, *b.outer] in `dtype`, which `bias` has too. `fast` allows fast accumulation."""
+    if a.scale_inv is None:
+        return _plain_product(a, b, bias, dtype)
+    m, n, k = labelled("m", a.outer), labelled("n", b.outer), labelled("k", a.inner)
+    labels, whole = {"bias": " ".join(n)}, []
+    arrays = {"a": a.data, "b": b.data, "bias": bias}
+    for name, x, outer in (("a", a, m), ("b", b, n)):
+        labels[name], arrays[f"{name}_scale_inv"] = " ".join([*outer, *k]), x.scale_inv
+        labels[f"{name}_scale_inv"], cut = scales_labels(x.cast.scaling, outer, k)
+        whole += cut
+    static, out = ((a.cast, b.cast), a.depth, jnp.dtype(dtype), fast), {"out": " ".join([*m, *n])}
+    return partitioned(_product, static, arrays, labels, out, whole, summed=out)["out"]

@@ -1,0 +1,114 @@
+"""The `custom_vjp` that runs any chain of stages."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._backend import manual, ops
+from .dense_stage import Dense, permuted
+from .quantizers import Quantizers
+from .stages import AS_IS, Stage, Tap, Want, check_array
+
+Outputs = tuple[Array, tuple[Array, ...]]
+
+
+def _input_wants(stages: Sequence[Stage], training: bool) -> list[Want]:
+    """Of each stage, and then of the caller. A tap passes on what the next stage wants."""
+    wants = [AS_IS]
+    for stage in reversed(stages):
+        request, scale = wants[0]
+        tapped = (request._replace(plain=True), scale)
+        wants.insert(0, tapped if isinstance(stage, Tap) else stage.wants_input(training))
+    return wants
+
+
+def _forward(x: Array, stages: Sequence[Stage], training: bool) -> tuple[Outputs, Any]:
+    first, *wants = _input_wants(stages, training)
+    forms, taps, saved = ops.quantize(x, *first), [], []
+    for stage, want in zip(stages, wants):
+        kept = None
+        if isinstance(stage, Tap):
+            taps.append(forms.plain)
+        else:
+            forms, kept = stage.forward(forms, want, x.dtype, training)
+        saved.append(kept)
+    return (forms.plain, tuple(taps)), (stages, saved)
+
+
+def _backward(residuals: Any, cotangents: Outputs) -> tuple[Array, tuple[Stage, ...]]:
+    (stages, saved), dy, taps = residuals, cotangents[0], list(cotangents[1])
+    *wants, last = [AS_IS, *(stage.wants_gradient() for stage in stages)]
+    forms, grads = ops.quantize(dy, *last), []
+    for stage, kept, want in reversed([*zip(stages, saved, wants)]):
+        if isinstance(stage, Tap):
+            forms, grad = ops.quantize(forms.plain + taps.pop(), *want), stage
+        else:
+            forms, grad = stage.backward(forms, kept, want, dy.dtype)
+        grads.append(grad)
+    return forms.plain, tuple(reversed(grads))
+
+
+@jax.custom_vjp
+def _chain(x: Array, stages: tuple[Stage, ...]) -> Outputs:
+    return _forward(x, stages, training=False)[0]
+
+
+_chain.defvjp(functools.partial(_forward, training=True), _backward)
+
+
+def varying_alike(tree: Any) -> Any:
+    """In a `shard_map`, so that JAX sums the gradients of shared arrays. Amaxes are not summed."""
+    axes = manual.varying(tree)
+
+    def is_quantizers(node: Any) -> bool:
+        return isinstance(node, Quantizers)
+
+    return jax.tree.map(
+        lambda x: x if is_quantizers(x) else manual.vary(x, axes), tree, is_leaf=is_quantizers
+    )
+
+
+def chain(x: Array, *stages: Stage) -> Outputs:
+    """Run the stages in the dtype of `x`. Returns the result, and the value at each `Tap`."""
+    check_array("The input", x)
+    functools.reduce(lambda shape, stage: stage.output_shape(shape), stages, x.shape)
+    return _chain(*varying_alike(jax.tree.map(jnp.asarray, (x, stages))))
+
+
+def _checked_axes(name: str, axes: Sequence[int], rank: int) -> list[int]:
+    if not all(-rank <= axis < rank for axis in axes) or len({a % rank for a in axes}) < len(axes):
+        raise ValueError(
+            f"contracting_dims has {tuple(axes)} for {name}, "
+            f"expected distinct axes of an array of rank {rank}."
+        )
+    return [axis % rank for axis in axes]
+
+
+def dense(
+    x: Array,
+    kernel: Array,
+    bias: Array | None = None,
+    contracting_dims: tuple[Sequence[int], Sequence[int]] = ((-1,), (0,)),
+    quantizers: Quantizers = Quantizers(),
+    **options: Any,
+) -> Array:
+    """As `lax.dot_general` with no batch axes, plus a bias. The options are those of `Dense`."""
+    x_axes = _checked_axes("the input", contracting_dims[0], x.ndim)
+    kernel_axes = _checked_axes("the kernel", contracting_dims[1], kernel.ndim)
+    if [x.shape[axis] for axis in x_axes] != [kernel.shape[axis] for axis in kernel_axes]:
+        raise ValueError(
+            f"contracting_dims is {contracting_dims}, but the input, of shape {list(x.shape)}, and "
+            f"the kernel, of shape {list(kernel.shape)}, differ in size along those axes."
+        )
+    x_order = [axis for axis in range(x.ndim) if axis not in x_axes] + x_axes
+    kernel_order = kernel_axes + [axis for axis in range(kernel.ndim) if axis not in kernel_axes]
+    for name, order in (("input_sharding", x_order), ("kernel_sharding", kernel_order)):
+        options[name] = permuted(options.get(name), order)
+    stage = Dense(kernel.transpose(kernel_order), bias, quantizers, len(x_axes), **options)
+    return chain(x.transpose(x_order), stage)[0]

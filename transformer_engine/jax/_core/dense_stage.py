@@ -1,0 +1,150 @@
+"""The stage that holds a dense layer's three products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .._backend import ops
+from .._backend.gemm import product
+from .._backend.quantized import Forms, Quantized, static, transposed
+from .quantizers import GRADIENT, INPUT, WEIGHT, Quantizers
+from .stages import Shape, Stage, Want, as_dtype, check_array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dense(Stage):
+    """Contracts the input's last `contracted` axes with the kernel's first ones, and adds `bias`.
+
+    The shardings of the input and the kernel hold for their quantized forms. `output_name` is for
+    the policies of `jax.checkpoint`.
+    """
+
+    kernel: Array
+    bias: Array | None = None
+    quantizers: Quantizers = Quantizers()
+    contracted: int = static(default=1)
+    input_sharding: NamedSharding | None = static(default=None)
+    kernel_sharding: NamedSharding | None = static(default=None)
+    output_sharding: NamedSharding | None = static(default=None)
+    output_name: str | None = static(default=None)
+    kernel_grad_dtype: Any = static(default=None)
+
+    @property
+    def features(self) -> Shape:
+        return self.kernel.shape[self.contracted :]
+
+    def output_shape(self, shape: Shape) -> Shape:
+        check_array("kernel", self.kernel)
+        check_array("bias", self.bias, self.features)
+        self.quantizers.check()
+        kept = len(shape) - self.contracted
+        if kept < 0 or shape[kept:] != self.kernel.shape[: self.contracted]:
+            raise ValueError(
+                f"The input has shape {list(shape)} and the kernel {list(self.kernel.shape)}, "
+                f"expected the input to end in {list(self.kernel.shape[: self.contracted])}."
+            )
+        return shape[:kept] + self.features
+
+    def wants_input(self, training: bool) -> Want:
+        return self.quantizers.want(INPUT, self.contracted, training)
+
+    def wants_gradient(self) -> Want:
+        request, scale = self.quantizers.want(GRADIENT, len(self.features), True)
+        return request._replace(column_sum=self.bias is not None), scale
+
+    def forward(self, x: Forms, want: Want, dtype: Any, training: bool) -> tuple[Forms, Any]:
+        quantizers, width = self.quantizers, len(self.features)
+        kernel = self.kernel.astype(dtype) if quantizers.policy is None else self.kernel
+        kernel = _laid_out(kernel, self.kernel_sharding)
+        w = ops.quantize(kernel, *quantizers.want(WEIGHT, width, training))
+        x = _forms_laid_out(x, self.input_sharding, self.contracted)
+        a, b = by_rows(x, self.contracted), by_columns(w, width)
+        y = product(a, b, dtype, as_dtype(self.bias, dtype), quantizers.fast(0))
+        y = _laid_out(y, self.output_sharding)
+        if self.output_name is not None:
+            y = checkpoint_name(y, self.output_name)
+
+        return ops.quantize(y, *want), kept_for_backward(quantizers, x, w)
+
+    def backward(self, dy: Forms, saved: Any, want: Want, dtype: Any) -> tuple[Forms, Stage]:
+        quantizers, width = self.quantizers, len(self.features)
+        x, w = (restored(quantizers, forms, dtype) for forms in saved)
+        dx = product(by_rows(dy, width), by_rows(w, width), dtype, fast=quantizers.fast(1))
+        # A float32 master weight gets its gradient unrounded.
+        grad_dtype = self.kernel_grad_dtype or self.kernel.dtype
+        summed_as = jnp.float32 if grad_dtype == jnp.float32 else dtype
+        factors = (by_columns(x, self.contracted), by_columns(dy, width))
+        dw = product(*factors, summed_as, fast=quantizers.fast(2))
+        grads = replace(
+            self,
+            kernel=_laid_out(dw.astype(grad_dtype), self.kernel_sharding),
+            bias=None if self.bias is None else dy.column_sum.astype(self.bias.dtype),
+            quantizers=quantizers.cotangent((x.amax, w.amax, dy.amax)),
+        )
+        return ops.quantize(dx, *want), grads
+
+
+def kept_for_backward(
+    quantizers: Quantizers, x: Forms, w: Forms, x_by_rows: bool = False
+) -> tuple[Forms, Forms]:
+    if quantizers.backward == "high_precision":
+        return Forms(x.plain), Forms(w.plain)
+    if quantizers.backward == "dequantized":
+        return quantizers.named((Forms(rowwise=x.rowwise), Forms(columnwise=w.columnwise)))
+    x = x._replace(plain=None, rowwise=x.rowwise if x_by_rows else None)
+    return quantizers.named((x, w._replace(plain=None, columnwise=None)))
+
+
+def restored(quantizers: Quantizers, kept: Forms, dtype: Any) -> Forms:
+    """As the backward products take it."""
+    if quantizers.backward == "fp8":
+        return kept
+    if kept.plain is not None:
+        return Forms(kept.plain.astype(dtype))
+    if kept.rowwise is not None:
+        return Forms(ops.dequantize(kept.rowwise, dtype))
+    return Forms(transposed(ops.dequantize(kept.columnwise, dtype), kept.columnwise.depth))
+
+
+def by_rows(x: Forms, depth: int) -> Quantized:
+    return x.rowwise or Quantized(x.plain, depth=depth)
+
+
+def by_columns(x: Forms, depth: int) -> Quantized:
+    return x.columnwise or Quantized(transposed(x.plain, depth), depth=x.plain.ndim - depth)
+
+
+def permuted(sharding: NamedSharding | None, order: list[int]) -> NamedSharding | None:
+    """For its array after `transpose(order)`."""
+    if sharding is None:
+        return None
+    if len(sharding.spec) > len(order):
+        raise ValueError(f"{sharding.spec} has more entries than its array has axes: {len(order)}.")
+    spec = [*sharding.spec, *[None] * len(order)]
+    return sharding.update(spec=PartitionSpec(*(spec[axis] for axis in order)))
+
+
+def _laid_out(x: Any, sharding: NamedSharding | None, moved: int = 0) -> Any:
+    """`x` has the last `moved` axes of the sharding's array first."""
+    if sharding is None or x is None:
+        return x
+    if isinstance(x, Quantized):
+        return replace(x, data=_laid_out(x.data, sharding, moved))
+    order = [(axis - moved) % x.ndim for axis in range(x.ndim)]
+    return lax.with_sharding_constraint(x, permuted(sharding, order))
+
+
+def _forms_laid_out(x: Forms, sharding: NamedSharding | None, depth: int) -> Forms:
+    return x._replace(
+        plain=_laid_out(x.plain, sharding),
+        rowwise=_laid_out(x.rowwise, sharding),
+        columnwise=_laid_out(x.columnwise, sharding, depth),
+    )
