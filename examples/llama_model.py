@@ -2,46 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from corpus import VOCABULARY
+from llama_runs import Size
 from torch import Tensor
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import Recipe
-
-
-@dataclass(frozen=True)
-class Size:
-    """A model, with the training settings that suit it."""
-
-    layers: int
-    hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    sequence: int
-    batch: int
-    learning_rate: float
-    warmup: int
-    steps: int  # unless told otherwise
-
-
-# Higher rates or shorter warm-ups give loss spikes, after which two runs differ by chance more than
-# FP8 differs from bf16.
-SIZES = {
-    "tiny": Size(
-        2, 128, 256, 4, 2, sequence=64, batch=16, learning_rate=1.5e-3, warmup=50, steps=300
-    ),
-    "small": Size(
-        4, 256, 768, 4, 2, sequence=128, batch=32, learning_rate=7e-4, warmup=80, steps=500
-    ),
-    "large": Size(
-        4, 2048, 8192, 16, 4, sequence=1024, batch=16, learning_rate=1e-4, warmup=40, steps=150
-    ),
-}
 
 
 class Llama(torch.nn.Module):

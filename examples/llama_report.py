@@ -9,8 +9,32 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from llama_training import Result
+from llama_runs import Job, Result
 from matplotlib.figure import Figure
+
+
+def report(
+    results: list[Result], job: Job, folder: Path, hardware: str, backends: dict[str, Any]
+) -> None:
+    """Print the comparison, and write it to `folder`, which is named after the model's size."""
+    print_comparison(results)
+    if hardware == "the CPU":
+        print("The CPU emulates FP8: the losses are FP8's, the speed and memory are not a GPU's.")
+    if backends:
+        print("\nBack ends that ran:")
+    for kind, names in backends.items():
+        print(f"  {kind}: {', '.join(names)}")
+    facts = {
+        "size": folder.name,
+        "steps": job.steps,
+        "seed": job.seed,
+        "text": job.corpus.name,
+        "hardware": hardware,
+        "backends": backends,
+    }
+    write_plot(results, f"{folder.name} Llama on {hardware}", folder / "loss.png")
+    write_summary(results, facts, folder / "summary.json")
+    print(f"\nWrote {folder / 'loss.png'} and {folder / 'summary.json'}")
 
 
 def print_comparison(results: list[Result]) -> None:
