@@ -1,6 +1,6 @@
 """Transformer Engine for ROCm: FP8 training of Transformers.
 
-Importing this package imports no framework. `transformer_engine.pytorch` loads on first use.
+Importing this package imports no framework. Its `pytorch` and `jax` packages load on first use.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ __version__ = "2.20.2+rocm.1"
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("common", "pytorch"):
+    if name in ("common", "jax", "pytorch"):
         try:
             return importlib.import_module(f"{__name__}.{name}")
         except ImportError as error:  # so that hasattr() answers where the framework is missing

@@ -19,6 +19,7 @@ __all__ = [
     "Format",
     "MMParams",
     "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
     "QParams",
     "Recipe",
 ]
@@ -99,8 +100,7 @@ class Recipe:
 
     @classmethod
     def nvfp4(cls) -> bool:
-        """False: no recipe here uses FP4."""
-        return False
+        return issubclass(cls, NVFP4BlockScaling)
 
     @classmethod
     def custom(cls) -> bool:
@@ -294,3 +294,31 @@ class MXFP8BlockScaling(Recipe):
         check_choice("margin", self.margin, (0,))
         square = role == 1 and self.enable_2d_quantization
         return Cast(Scaling.MX_2D if square else Scaling.MX_1D, self._format(role))
+
+
+@dataclass
+class NVFP4BlockScaling(Recipe):
+    """NVIDIA's 4-bit recipe. It cannot run here, but MaxText looks it up whichever it uses."""
+
+    disable_rht: bool = False
+    disable_stochastic_rounding: bool = False
+    disable_2d_quantization: bool = False
+    row_scaled_activation: bool = False
+    nvfp4_4over6: str = "none"
+    nvfp4_4over6_e4m3_use_256: str = "all"
+    nvfp4_4over6_err_mode: str = "MAE"
+    fp4_format: Format = Format.E2M1
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = _BACKWARD_OVERRIDE
+
+    def __post_init__(self) -> None:
+        """There is no policy to make."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+    @property
+    def _policy(self) -> Policy:  # type: ignore[override]
+        raise NotImplementedError("NVFP4BlockScaling cannot run here. Use MXFP8BlockScaling.")
