@@ -5,7 +5,10 @@ import torch
 from attention_formulas import assert_same_function, exact, rotated
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb
+from transformer_engine.pytorch.attention.rope import (
+    apply_fused_qkv_rotary_pos_emb,
+    apply_rotary_pos_emb,
+)
 
 
 def integers(values, device):
@@ -78,6 +81,37 @@ def test_views(view, any_backend):
     assert torch.equal(apply_rotary_pos_emb(x, table), apply_rotary_pos_emb(x.contiguous(), table))
 
 
+@pytest.mark.parametrize(("tensor_format", "interleaved"), [("sbhd", 0), ("bshd", 1), ("thd", 0)])
+def test_fused_qkv(tensor_format, interleaved, any_backend):
+    x = torch.randn(2, 3, 2, 32, device=any_backend, requires_grad=True)
+    tables = torch.randn(7, 1, 1, 8), torch.randn(7, 1, 1, 4)
+    lay_out = {"sbhd": lambda t: t.transpose(0, 1), "thd": lambda t: t.flatten(0, 1)}.get(
+        tensor_format, lambda t: t
+    )
+    got = apply_fused_qkv_rotary_pos_emb(
+        lay_out(x),
+        *(table.to(x.device) for table in tables),
+        [16, 8, 8],
+        tensor_format,
+        integers([4, 1, 0], x.device),
+        bool(interleaved),
+        integers([0, 3, 6], x.device) if tensor_format == "thd" else None,
+    )
+    (x64,) = exact(x)
+    q, k, v = (part.reshape(6, -1, 8) for part in x64.split([16, 8, 8], -1))
+    for_q, for_k = (table[[4, 5, 6, 1, 2, 3], 0, 0] for table in tables)
+    want = torch.cat((rotated(q, for_q, interleaved), rotated(k, for_k, interleaved), v), 1)
+    assert [part.shape[-2] for part in got] == [4, 2, 2]
+    assert_same_function(torch.cat(got, -2), [x], lay_out(want.unflatten(0, (2, 3))), [x64])
+
+
+@pytest.mark.parametrize("widths", [[8, 8, 8], [12, 10, 10], [16, 4, 12], [16, 16], [32, 0, 0]])
+def test_fused_qkv_refuses_other_splits(widths):
+    table = torch.zeros(4, 1, 1, 4)
+    with pytest.raises(ValueError, match="qkv_split_arg_list"):
+        apply_fused_qkv_rotary_pos_emb(torch.zeros(4, 2, 2, 32), table, table, widths)
+
+
 def test_no_tokens(any_backend):
     x = torch.zeros(0, 2, 3, 8, device=any_backend, requires_grad=True)
     apply_rotary_pos_emb(x, torch.zeros(4, 1, 1, 8, device=any_backend)).sum().backward()
@@ -108,6 +142,7 @@ def test_compiles(device):
         ({"freqs": torch.zeros(4, 1, 1, 8, requires_grad=True)}, NotImplementedError, "freqs"),
         ({"start_positions": torch.tensor([0, 1])}, ValueError, "but 5 are needed"),
         ({"start_positions": torch.tensor([0])}, ValueError, "start_positions has shape"),
+        ({"start_positions": torch.tensor([0, 0, 1])}, ValueError, "start_positions has shape"),
         ({"start_positions": torch.zeros(2)}, TypeError, "start_positions"),
         ({"cu_seqlens": torch.tensor([0, 4])}, ValueError, "cu_seqlens is for"),
         ({"t": torch.zeros(4, 3, 8), "tensor_format": "thd"}, ValueError, "needs cu_seqlens"),

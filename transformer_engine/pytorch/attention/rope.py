@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from .._backend.device import resolve_device
 from .._checks import check_choice, check_size, check_tensor
-from ._rotation import Rotation, angles_of, check_reach, rotate
-from ._sequences import FORMATS, check_indices, check_offsets, locate
+from ._rotation import Packing, Rotation, angles_of, check_reach, rotate, split_and_rotate
+from ._sequences import FORMATS, check_indices, check_offsets, free_to_read, locate
 
-__all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]
+__all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]
 
 
 class RotaryPositionEmbedding(torch.nn.Module):
@@ -105,32 +106,112 @@ def apply_rotary_pos_emb(
         freqs: [length, 1, 1, r] angles, with r even and at most d. On a GPU, a position that
             `start_positions` or `cu_seqlens` puts outside the table gives NaN.
         tensor_format: "sbhd", "bshd" or "thd".
-        start_positions: [b] integers, the position of each sequence's first token.
+        start_positions: [b] integers, the position of each sequence's first token. Zeros may
+            follow, as in `InferenceParams.get_seqlens_pre_step()`.
         interleaved: A pair is two neighbours, not two values r / 2 apart.
         fused: A speed hint. The fused kernel always runs.
         cu_seqlens: [b + 1] integers, where each whole sequence starts; for "thd" only.
         cp_size: Each sequence was cut into `2 * cp_size` chunks, and `t` holds two of them.
         cp_rank: Those two are this far from the front and from the back.
     """
-    check_tensor("t", t)
+    positions = _positions("t", t, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    rotation = _rotation("freqs", freqs, t, t.shape[-1], tensor_format, positions, interleaved)
+    return rotate(t, rotation)
+
+
+def apply_fused_qkv_rotary_pos_emb(
+    qkv: Tensor,
+    q_freqs: Tensor,
+    k_freqs: Tensor,
+    qkv_split_arg_list: Sequence[int],
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split a projection into contiguous q, k and v of [..., heads, d], with q and k rotated.
+
+    Other arguments are those of `apply_rotary_pos_emb`.
+
+    Args:
+        qkv: [..., groups, (n + 2) * d]: each group's n query heads, then its key and its value.
+        q_freqs, k_freqs: The angles for q, and for k.
+        qkv_split_arg_list: [n * d, d, d].
+    """
+    positions = _positions("qkv", qkv, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    packing = _packing(qkv, qkv_split_arg_list)
+    query, key = (
+        _rotation(name, table, qkv, packing.head_size, tensor_format, positions, interleaved)
+        for name, table in (("q_freqs", q_freqs), ("k_freqs", k_freqs))
+    )
+    return split_and_rotate(qkv.flatten(-2), packing, query, key)
+
+
+def _packing(qkv: Tensor, widths: Sequence[int]) -> Packing:
+    for width in widths:
+        check_size("an item of qkv_split_arg_list", width)
+    alike = len(widths) == 3 and widths[1] == widths[2] and widths[0] % widths[1] == 0
+    if not alike or sum(widths) != qkv.shape[-1]:
+        raise ValueError(
+            f"qkv_split_arg_list is {list(widths)}, expected [n * d, d, d] "
+            f"that add up to {qkv.shape[-1]}, the last size of qkv"
+        )
+    return Packing(qkv.shape[-2], (widths[0] // widths[1], 1, 1), widths[1])
+
+
+def _rotation(
+    name: str,
+    table: Tensor,
+    t: Tensor,
+    head_size: int,
+    tensor_format: str,
+    positions: Tensor | None,
+    interleaved: bool,
+) -> Rotation:
+    angles, batch_first = angles_of(name, table, head_size, t.device), tensor_format == "bshd"
+    check_reach(name, angles, positions, t.shape[1 if batch_first else 0])
+    return Rotation(angles, positions, batch_first, interleaved)
+
+
+def _positions(
+    name: str,
+    t: Tensor,
+    tensor_format: str,
+    start_positions: Tensor | None,
+    cu_seqlens: Tensor | None,
+    cp_size: int,
+    cp_rank: int,
+) -> Tensor | None:
+    """Check the layout of `t`, and return its tokens' positions unless they count from 0."""
+    check_tensor(name, t)
     check_choice("tensor_format", tensor_format, FORMATS)
     if t.ndim != len(tensor_format):
-        raise ValueError(f"t has shape {list(t.shape)}, expected the dimensions {tensor_format!r}")
+        raise ValueError(
+            f"{name} has shape {list(t.shape)}, expected the dimensions {tensor_format!r}"
+        )
     check_size("cp_size", cp_size)
     if not 0 <= cp_rank < cp_size:
         raise ValueError(f"cp_rank is {cp_rank}, expected 0 to {cp_size - 1}")
-    angles = angles_of("freqs", freqs, t.shape[-1], t.device)
-    batch_first = tensor_format == "bshd"
-    if tensor_format != "thd":
-        if cu_seqlens is not None:
-            raise ValueError(f"cu_seqlens is for tensor_format 'thd', not {tensor_format!r}")
-        positions = _padded_positions(t, batch_first, start_positions, cp_size, cp_rank)
-    elif cu_seqlens is None:
-        raise ValueError("tensor_format 'thd' needs cu_seqlens")
-    else:
-        positions = _packed_positions(t, cu_seqlens, start_positions, cp_size, cp_rank)
-    check_reach("freqs", angles, positions, t.shape[1 if batch_first else 0])
-    return rotate(t, Rotation(angles, positions, batch_first, interleaved))
+    if tensor_format == "thd":
+        if cu_seqlens is None:
+            raise ValueError("tensor_format 'thd' needs cu_seqlens")
+        return _packed_positions(t, cu_seqlens, start_positions, cp_size, cp_rank)
+    if cu_seqlens is not None:
+        raise ValueError(f"cu_seqlens is for tensor_format 'thd', not {tensor_format!r}")
+    return _padded_positions(t, tensor_format == "bshd", start_positions, cp_size, cp_rank)
+
+
+def _starts(start_positions: Tensor, batch: int, device: torch.device) -> Tensor:
+    """`InferenceParams.get_seqlens_pre_step` has zeros for the rows that a batch leaves unused."""
+    check_indices("start_positions", start_positions, None, device)
+    unused = start_positions[batch:]
+    if len(start_positions) < batch or (free_to_read(unused) and unused.any()):
+        raise ValueError(
+            f"start_positions has shape {list(start_positions.shape)}, expected [{batch}]"
+        )
+    return start_positions[:batch]
 
 
 def _in_whole_sequence(place: Tensor, chunk: Tensor | int, cp_size: int, cp_rank: int) -> Tensor:
@@ -144,17 +225,13 @@ def _padded_positions(
     if start_positions is None and cp_size == 1:
         return None
     batch, length = (t.shape[0], t.shape[1]) if batch_first else (t.shape[1], t.shape[0])
-    if start_positions is not None:
-        check_indices("start_positions", start_positions, batch, t.device)
     if cp_size > 1 and length % 2:
-        raise ValueError(
-            f"t has {length} tokens a sequence, but cp_size > 1 needs two equal chunks"
-        )
+        raise ValueError(f"A sequence has {length} tokens, but cp_size > 1 needs two equal chunks")
     positions = torch.arange(length, device=t.device).expand(batch, length)
     if cp_size > 1:
         positions = _in_whole_sequence(positions, length // 2, cp_size, cp_rank)
     if start_positions is not None:
-        positions = positions + start_positions[:, None]
+        positions = positions + _starts(start_positions, batch, t.device)[:, None]
     return (positions if batch_first else positions.T).contiguous()
 
 
@@ -162,13 +239,11 @@ def _packed_positions(
     t: Tensor, cu_seqlens: Tensor, start_positions: Tensor | None, cp_size: int, cp_rank: int
 ) -> Tensor:
     check_offsets("cu_seqlens", cu_seqlens, None, t.shape[0] * cp_size, t.device)
-    if start_positions is not None:
-        check_indices("start_positions", start_positions, cu_seqlens.shape[0] - 1, t.device)
     starts = cu_seqlens // cp_size if cp_size > 1 else cu_seqlens
     lengths = starts.diff()
     sequence, positions, _ = locate(starts, lengths, t.shape[0])
     if cp_size > 1:
         positions = _in_whole_sequence(positions, lengths[sequence] // 2, cp_size, cp_rank)
     if start_positions is not None:
-        positions = positions + start_positions[sequence]
+        positions = positions + _starts(start_positions, len(lengths), t.device)[sequence]
     return positions[:, None]
