@@ -393,7 +393,6 @@ PACKED = {
         ({**PACKED, "cu_seqlens_q": torch.tensor([0.0, 9.0])}, TypeError, "cu_seqlens_q"),
         ({**PACKED, "cu_seqlens_q": integers([0, 10])}, ValueError, "at most 9"),
         ({**PACKED, "cu_seqlens_q": integers([0, 9]), "max_seqlen_q": 8}, ValueError, "max_seqlen"),
-        ({"inference_params": object()}, NotImplementedError, "inference_params"),
         ({"score_mod": print}, NotImplementedError, "score_mod"),
         ({"fp8_output": True}, NotImplementedError, "fp8_output"),
         ({"thd_attention_policies": []}, NotImplementedError, "thd_attention_policies"),

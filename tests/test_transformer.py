@@ -274,7 +274,7 @@ def test_tensor_parallel_sizes():
         ({"rotary_pos_emb": torch.zeros(S, 1, 1, D)}, ValueError, "rotary_pos_emb has 6 pos"),
         ({"rotary_pos_emb": torch.zeros(9, 1, 1, 16)}, ValueError, "rotary_pos_emb has width"),
         ({"core_attention_bias_type": "post_scale_bias"}, ValueError, "core_attention_bias"),
-        ({"inference_params": object()}, NotImplementedError, "inference_params"),
+        ({"inference_params": object()}, TypeError, "inference_params"),
     ],
 )
 def test_errors_come_before_any_projection(change, error, message):

@@ -1,7 +1,12 @@
 """Transformer Engine for PyTorch."""
 
 from ._backend.report import backends_used
-from .attention import DotProductAttention, MultiheadAttention, RotaryPositionEmbedding
+from .attention import (
+    DotProductAttention,
+    InferenceParams,
+    MultiheadAttention,
+    RotaryPositionEmbedding,
+)
 from .constants import DType
 from .module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from .quantization import (
@@ -41,6 +46,7 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

@@ -12,7 +12,7 @@ from ..common._checks import check_probability, check_window
 from ._backend.device import autocast_dtype
 from ._checks import check_choice, check_tensor
 from ._core.dropout import bias_dropout_add
-from .attention import MultiheadAttention
+from .attention import InferenceParams, MultiheadAttention
 from .attention._request import Mask, Window, mask_type_of
 from .attention._sequences import FORMATS
 from .module import LayerNorm, LayerNormMLP, RMSNorm
@@ -217,7 +217,7 @@ class TransformerLayer(torch.nn.Module):
         enc_dec_bottom_right_diagonal: bool | None = None,
         is_first_microbatch: bool | None = None,
         checkpoint_core_attention: bool = False,
-        inference_params: Any = None,
+        inference_params: InferenceParams | None = None,
         rotary_pos_emb: Tensor | tuple[Tensor, Tensor] | None = None,
         core_attention_bias_type: str = "no_bias",
         core_attention_bias: Tensor | None = None,
@@ -261,7 +261,6 @@ class TransformerLayer(torch.nn.Module):
             "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
             "max_seqlen_q": max_seqlen_q,
             "max_seqlen_kv": max_seqlen_kv,
-            "inference_params": inference_params,
             "thd_attention_policies": thd_attention_policies,
             "thd_attention_policy_dispatch": thd_attention_policy_dispatch,
         }
@@ -278,11 +277,16 @@ class TransformerLayer(torch.nn.Module):
             }
             own.update(cu_seqlens_kv=None, cu_seqlens_kv_padded=None, max_seqlen_kv=None)
             # Self-attention would change its scaling state before cross-attention could object.
-            self.inter_attention._prepare(hidden_states, encoder_output, rotary_pos_emb, cross)
+            self.inter_attention._prepare(
+                hidden_states, encoder_output, rotary_pos_emb, inference_params, cross
+            )
+            if inference_params is not None and rotary_pos_emb is not None:
+                _check_query_padding(attention_mask, enc_dec_attn_mask)
         elif encoder_output is not None or enc_dec_attn_mask is not None:
             raise ValueError("encoder_output and enc_dec_attn_mask need layer_type='decoder'")
         common = {
             "rotary_pos_emb": rotary_pos_emb,
+            "inference_params": inference_params,
             "is_first_microbatch": is_first_microbatch,
             "checkpoint_core_attention": checkpoint_core_attention,
         }
@@ -329,6 +333,15 @@ class TransformerLayer(torch.nn.Module):
 
 def _given(value: Any, default: Any) -> Any:
     return default if value is None else value
+
+
+def _check_query_padding(own: Mask | None, cross: Mask | None) -> None:
+    """Under a KV cache, a token's position depends on the padding before it."""
+    if own is not None and not isinstance(cross, (tuple, list)):
+        raise ValueError(
+            "With inference_params, rotary_pos_emb and attention_mask, a decoder needs "
+            "enc_dec_attn_mask as (queries, keys), to place the queries of cross-attention"
+        )
 
 
 def _bias_of(branch: tuple[Any, ...]) -> Tensor | None:

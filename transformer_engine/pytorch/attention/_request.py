@@ -179,12 +179,11 @@ def make_request(
     cu_seqlens_kv_padded: Tensor | None,
     max_seqlen_q: int | None,
     max_seqlen_kv: int | None,
-    inference_params: object,
     thd_attention_policies: object,
     thd_attention_policy_dispatch: str,
 ) -> Request:
     """Check the arguments of `DotProductAttention.forward` that have these names."""
-    _refuse_unimplemented(inference_params, thd_attention_policies, thd_attention_policy_dispatch)
+    _refuse_unimplemented(thd_attention_policies, thd_attention_policy_dispatch)
     check_softcap(softcap)
     mask_type = mask_type_of("attn_mask_type", attn_mask_type)
     queries = Side(cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
@@ -214,9 +213,7 @@ def make_request(
     return request
 
 
-def _refuse_unimplemented(inference_params: object, policies: object, dispatch: str) -> None:
-    if inference_params is not None:
-        raise NotImplementedError("inference_params (the KV cache) is not implemented")
+def _refuse_unimplemented(policies: object, dispatch: str) -> None:
     if policies is not None:
         raise NotImplementedError("thd_attention_policies is not implemented")
     if dispatch != "auto":
@@ -293,7 +290,7 @@ def _check_broadcast(name: str, tensor: Tensor, full: tuple[int, ...], extent: E
     check_device(name, tensor, extent.device)
 
 
-def _check_mask(mask: Tensor, full: tuple[int, ...], extent: Extent, any_rank: bool) -> None:
+def check_mask(mask: Tensor, full: tuple[int, ...], extent: Extent, any_rank: bool) -> None:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"attention_mask is {found}, expected a bool tensor in which True hides")
@@ -314,12 +311,12 @@ def _place_mask(request: Request, extent: Extent, mask: Mask, mask_type: str) ->
             raise ValueError("attention_mask is a pair, but in 'thd' the offsets give the padding")
         if len(mask) != 2:
             raise ValueError(f"attention_mask has {len(mask)} items, expected (queries, keys)")
-        _check_mask(mask[0], (batch, 1, 1, sq), extent, False)
-        _check_mask(mask[1], (batch, 1, 1, skv), extent, False)
+        check_mask(mask[0], (batch, 1, 1, sq), extent, False)
+        check_mask(mask[1], (batch, 1, 1, skv), extent, False)
         request.queries.padding, request.keys.padding = mask
         return
     full = (1 if batch is None else batch, extent.heads, sq, skv)
-    _check_mask(mask, full, extent, mask_type == "arbitrary" and batch is not None)
+    check_mask(mask, full, extent, mask_type == "arbitrary" and batch is not None)
     if batch is not None and "padding" in mask_type and mask.shape[1] == 1 and mask.shape[2] == 1:
         request.keys.padding = mask
         if extent.self_attention and sq == skv:

@@ -16,6 +16,7 @@ from .._checks import check_choice, check_size, divide
 from ..module._base import StatelessModule
 from . import _operands
 from ._backends import attend
+from ._cached_call import CachedCall, Options
 from ._dense import Result
 from ._masks import alibi_slopes as default_slopes
 from ._request import (
@@ -30,6 +31,7 @@ from ._request import (
     warn,
 )
 from ._sequences import FORMATS, check_device, free_to_read
+from .inference import InferenceParams
 
 __all__ = ["DotProductAttention"]
 
@@ -59,7 +61,8 @@ class DotProductAttention(StatelessModule):
         softmax_type: "vanilla"; "off-by-one" adds 1 to the denominator; "learnable" adds
             `exp(softmax_offset)`, a float32 parameter of [heads].
         return_max_logit: Also return [heads], the largest visible score of each.
-        layer_number, name: Labels, kept as attributes.
+        layer_number: Which of the caches of `inference_params` is this module's; by default 1.
+        name: A label.
     """
 
     def __init__(
@@ -154,7 +157,7 @@ class DotProductAttention(StatelessModule):
         core_attention_bias: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         fast_zero_fill: bool = True,
-        inference_params: Any = None,
+        inference_params: InferenceParams | None = None,
         pad_between_seqs: bool | None = None,
         fp8_output: bool | None = False,
         bf16_backward: bool | None = False,
@@ -172,8 +175,8 @@ class DotProductAttention(StatelessModule):
         """Return [s, b, h * d], [b, s, h * d] or [tokens, h * d], in the dtype of the operands.
 
         A query that is padding, or that sees no key, gives zeros. An argument that the constructor
-        also has overrides it. `inference_params`, `fp8_output`, `score_mod*` and
-        `thd_attention_policies` raise NotImplementedError.
+        also has overrides it. `fp8_output`, `score_mod*` and `thd_attention_policies` raise
+        NotImplementedError.
 
         Args:
             query_layer, key_layer, value_layer: [s, b, heads, d], [b, s, heads, d] or
@@ -194,6 +197,8 @@ class DotProductAttention(StatelessModule):
             core_attention_bias_type: "no_bias", "pre_scale_bias", "post_scale_bias" or "alibi".
             core_attention_bias: Broadcasts to [b, heads, sq, skv]; may require a gradient.
             alibi_slopes: [heads] or [b, heads]; by default those of the ALiBi paper.
+            inference_params: A KV cache. The operands are the new tokens that its `pre_step`
+                announced, and the queries also see the earlier ones. See docs/inference.md.
             fast_zero_fill, pad_between_seqs, num_splits: Speed hints, with no effect.
             bf16_backward: Always so: the backward pass never runs in FP8.
         """
@@ -208,34 +213,42 @@ class DotProductAttention(StatelessModule):
         extent = extent_of(qkv_format, q.shape, k.shape, self._heads[0][0], is_self, q.device)
         if bottom_right_diagonal is None:
             bottom_right_diagonal = self.bottom_right_diagonal
-        request = make_request(
-            extent,
-            attention_mask=attention_mask,
-            attn_mask_type=self.attn_mask_type if attn_mask_type is None else attn_mask_type,
-            window_size=self.window_size if window_size is None else window_size,
-            bottom_right_diagonal=bottom_right_diagonal,
-            softcap=self.softcap if softcap is None else softcap,
-            core_attention_bias_type=core_attention_bias_type,
-            core_attention_bias=core_attention_bias,
-            alibi_slopes=alibi_slopes,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_kv=cu_seqlens_kv,
-            cu_seqlens_q_padded=cu_seqlens_q_padded,
-            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
-            max_seqlen_q=max_seqlen_q,
-            max_seqlen_kv=max_seqlen_kv,
-            inference_params=inference_params,
-            thd_attention_policies=thd_attention_policies,
-            thd_attention_policy_dispatch=thd_attention_policy_dispatch,
-        )
-        self._complete(request, extent)
+        options: Options = {
+            "attention_mask": attention_mask,
+            "attn_mask_type": self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+            "window_size": self.window_size if window_size is None else window_size,
+            "bottom_right_diagonal": bottom_right_diagonal,
+            "softcap": self.softcap if softcap is None else softcap,
+            "core_attention_bias_type": core_attention_bias_type,
+            "core_attention_bias": core_attention_bias,
+            "alibi_slopes": alibi_slopes,
+            "cu_seqlens_q": cu_seqlens_q,
+            "cu_seqlens_kv": cu_seqlens_kv,
+            "cu_seqlens_q_padded": cu_seqlens_q_padded,
+            "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
+            "max_seqlen_q": max_seqlen_q,
+            "max_seqlen_kv": max_seqlen_kv,
+            "thd_attention_policies": thd_attention_policies,
+            "thd_attention_policy_dispatch": thd_attention_policy_dispatch,
+        }
+        if inference_params is None:
+            request = make_request(extent, **options)
+            self._complete(request, extent)
+            out, max_logit = self._attend(q, k, v, request, checkpoint_core_attention)
+        else:
+            call = CachedCall(inference_params, self, extent, k.dtype, options)
+            self._complete(call.request, extent)
+            out, max_logit = call.run(self._attend, q, k, v)
+        return out if max_logit is None else (out, max_logit)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, request: Request, recompute: bool = False
+    ) -> Result:
         if request.dropout > 0 and self.get_rng_state_tracker and not self.sequence_parallel:
             # Around the checkpoint, which then saves and replays the tracker's generator.
             with self.get_rng_state_tracker().fork():
-                out, max_logit = _attend(q, k, v, request, checkpoint_core_attention)
-        else:
-            out, max_logit = _attend(q, k, v, request, checkpoint_core_attention)
-        return out if max_logit is None else (out, max_logit)
+                return _attend(q, k, v, request, recompute)
+        return _attend(q, k, v, request, recompute)
 
     def _complete(self, request: Request, extent: Extent) -> None:
         """Add what the module knows and the caller does not."""

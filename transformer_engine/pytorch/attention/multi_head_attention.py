@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +12,20 @@ from ...common._checks import check_window
 from .._backend.device import autocast_dtype, resolve_device
 from .._checks import check_choice, check_size, check_tensor, divide
 from ..module import LayerNormLinear, Linear
+from ._cached_call import CachedCall, Options, StepQueries, cross_request
 from ._qk_norm import make_qk_norm
-from ._request import Extent, Mask, Side, Window, extent_of, make_request
+from ._request import Extent, Mask, Request, Side, Window, extent_of, make_request
 from ._rotation import Packing, Rotation, angles_of, check_reach, rotate, split_and_rotate
 from ._sequences import check_device, locate
 from .dot_product_attention import DotProductAttention
+from .inference import InferenceParams
 
 __all__ = ["MultiheadAttention"]
 
 _Rotary = Tensor | tuple[Tensor, Tensor]
 _Rotations = tuple[Rotation, Rotation] | None
+# Positions, unless they count from 0; and how many rows of a table they need, if the host knows.
+_Places = tuple[Tensor | None, int | None]
 
 
 class MultiheadAttention(torch.nn.Module):
@@ -230,7 +234,7 @@ class MultiheadAttention(torch.nn.Module):
         bottom_right_diagonal: bool | None = None,
         is_first_microbatch: bool | None = None,
         checkpoint_core_attention: bool = False,
-        inference_params: Any = None,
+        inference_params: InferenceParams | None = None,
         rotary_pos_emb: _Rotary | None = None,
         core_attention_bias_type: str = "no_bias",
         core_attention_bias: Tensor | None = None,
@@ -255,6 +259,8 @@ class MultiheadAttention(torch.nn.Module):
             hidden_states: [s, b, hidden], [b, s, hidden] or [tokens, hidden], by `qkv_format`.
             encoder_output: Likewise, with a length of its own; for cross-attention only.
             rotary_pos_emb: A [length, 1, 1, r] table of angles, or one for q and one for k.
+            inference_params: RoPE continues from each sequence's own position. Cross-attention
+                caches nothing, and needs `encoder_output` at every step.
         """
         options = {
             "attention_mask": attention_mask,
@@ -271,11 +277,11 @@ class MultiheadAttention(torch.nn.Module):
             "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
             "max_seqlen_q": max_seqlen_q,
             "max_seqlen_kv": max_seqlen_kv,
-            "inference_params": inference_params,
             "thd_attention_policies": thd_attention_policies,
             "thd_attention_policy_dispatch": thd_attention_policy_dispatch,
         }
-        rotations = self._prepare(hidden_states, encoder_output, rotary_pos_emb, options)
+        cache = inference_params
+        rotations = self._prepare(hidden_states, encoder_output, rotary_pos_emb, cache, options)
         projected, normed = self._project(hidden_states, is_first_microbatch)
         q, k, v = self._operands(projected, encoder_output, rotations, is_first_microbatch)
         context = self.core_attention(
@@ -284,6 +290,7 @@ class MultiheadAttention(torch.nn.Module):
             v,
             qkv_format=self.qkv_format,
             checkpoint_core_attention=checkpoint_core_attention,
+            inference_params=cache if encoder_output is None else None,
             **options,
         )
         out = self.proj(context, is_first_microbatch=is_first_microbatch)
@@ -292,27 +299,44 @@ class MultiheadAttention(torch.nn.Module):
         return (*out, normed) if self.return_bias else (out, normed)
 
     def _prepare(
-        self, x: Tensor, memory: Tensor | None, tables: _Rotary | None, options: dict[str, Any]
+        self,
+        x: Tensor,
+        memory: Tensor | None,
+        tables: _Rotary | None,
+        cache: InferenceParams | None,
+        options: Options,
     ) -> _Rotations:
         """Fill in the defaults of `options`, and raise now whatever a later stage would."""
         for option in ("attn_mask_type", "window_size", "bottom_right_diagonal", "softcap"):
             if options[option] is None:
                 options[option] = getattr(self, option)
         extent = self._extent(x, memory)
-        request = make_request(extent, **options)
-        if tables is None:
-            return None
-        if not isinstance(tables, (tuple, list)):
-            query = self._rotation(tables, request.queries, extent.queries, extent)
-            if extent.self_attention and request.queries.starts is request.keys.starts:
-                return query, query
-            return query, self._rotation(tables, request.keys, extent.keys, extent)
-        if len(tables) != 2:
-            raise ValueError(f"rotary_pos_emb has {len(tables)} items, expected (for q, for k)")
-        return (
-            self._rotation(tables[0], request.queries, extent.queries, extent),
-            self._rotation(tables[1], request.keys, extent.keys, extent),
-        )
+        step: StepQueries | None = None
+        if cache is None:
+            request = make_request(extent, **options)
+        elif extent.self_attention:
+            step = CachedCall(cache, self.core_attention, extent, autocast_dtype(x), options)
+            request = step.request
+        else:
+            step = StepQueries(cache, extent, options)
+            request = cross_request(step, options)
+        return None if tables is None else self._rotations(tables, request, extent, step)
+
+    def _rotations(
+        self, tables: _Rotary, request: Request, extent: Extent, step: StepQueries | None
+    ) -> _Rotations:
+        for_q, for_k = _pair(tables) if isinstance(tables, (tuple, list)) else (tables, tables)
+        if step is None:
+            places = _places(request.queries, extent.queries, extent)
+            alike = request.queries.starts is request.keys.starts
+        else:
+            places, alike = (step.positions(), step.reach()), True
+        query = self._rotation(for_q, places, extent)
+        if not (extent.self_attention and alike):
+            places = _places(request.keys, extent.keys, extent)
+        elif for_q is for_k:
+            return query, query
+        return query, self._rotation(for_k, places, extent)
 
     def _extent(self, x: Tensor, memory: Tensor | None) -> Extent:
         is_self = self.attention_type == "self"
@@ -341,14 +365,12 @@ class MultiheadAttention(torch.nn.Module):
             raise ValueError(f"{name} has shape {list(shape)}, expected [{expected}]")
         return (shape[0] * self.tp_size, *shape[1:]) if self.sequence_parallel else shape
 
-    def _rotation(self, table: Tensor, side: Side, tokens: int, extent: Extent) -> Rotation:
-        head_size, positions = self.hidden_size_per_attention_head, None
+    def _rotation(self, table: Tensor, places: _Places, extent: Extent) -> Rotation:
+        head_size, batch_first = self.hidden_size_per_attention_head, self.qkv_format == "bshd"
         angles = angles_of("rotary_pos_emb", table, head_size, extent.device)
-        if extent.batch is None:
-            assert side.starts is not None and side.offsets is not None
-            positions = locate(side.starts, side.offsets.diff(), tokens)[1][:, None]
-        check_reach("rotary_pos_emb", angles, positions, tokens)
-        return Rotation(angles, positions, self.qkv_format == "bshd", self.rotary_pos_interleaved)
+        positions, reach = places
+        check_reach("rotary_pos_emb", angles, positions if reach is None else None, reach or 0)
+        return Rotation(angles, positions, batch_first, self.rotary_pos_interleaved)
 
     def _project(self, x: Tensor, first: bool | None) -> tuple[Tensor, Tensor | None]:
         module: Any
@@ -381,3 +403,16 @@ class MultiheadAttention(torch.nn.Module):
         if rotations is not None and norm_first:
             q, k = rotate(q, rotations[0]), rotate(k, rotations[1])
         return q, k, v
+
+
+def _pair(tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    if len(tables) != 2:
+        raise ValueError(f"rotary_pos_emb has {len(tables)} items, expected (for q, for k)")
+    return tables
+
+
+def _places(side: Side, tokens: int, extent: Extent) -> _Places:
+    if extent.batch is not None:
+        return None, tokens
+    assert side.starts is not None and side.offsets is not None
+    return locate(side.starts, side.offsets.diff(), tokens)[1][:, None], None
