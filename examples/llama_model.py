@@ -20,6 +20,7 @@ class Llama(torch.nn.Module):
 
     def __init__(self, size: Size, device: torch.device) -> None:
         super().__init__()
+        self.kv_heads, self.head_size = size.kv_heads, size.hidden // size.heads
         init = partial(torch.nn.init.normal_, std=0.02)
         self.embedding = torch.nn.Embedding(VOCABULARY, size.hidden, device=device)
         init(self.embedding.weight)
@@ -33,6 +34,7 @@ class Llama(torch.nn.Module):
                 attention_dropout=0.0,
                 init_method=init,
                 output_layer_init_method=partial(init, std=0.02 / (2 * size.layers) ** 0.5),
+                layer_number=number,
                 bias=False,
                 normalization="RMSNorm",
                 activation="swiglu",
@@ -40,7 +42,7 @@ class Llama(torch.nn.Module):
                 attn_input_format="bshd",
                 device=device,
             )
-            for _ in range(size.layers)
+            for number in range(1, size.layers + 1)
         )
         self.head = te.LayerNormLinear(
             size.hidden,
@@ -50,16 +52,18 @@ class Llama(torch.nn.Module):
             normalization="RMSNorm",
             device=device,
         )
-        angles = te.RotaryPositionEmbedding(size.hidden // size.heads)(size.sequence)
+        angles = te.RotaryPositionEmbedding(self.head_size)(size.sequence)
         self.register_buffer("angles", angles.to(device), persistent=False)
 
-    def forward(self, tokens: Tensor, recipe: Recipe | None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, recipe: Recipe | None, cache: te.InferenceParams | None = None
+    ) -> Tensor:
         """Take int64 [batch, sequence] to float32 logits of [batch, sequence, 256]."""
         with torch.autocast(tokens.device.type, torch.bfloat16):
             x = self.embedding(tokens)
             with te.autocast(enabled=recipe is not None, recipe=recipe):
                 for layer in self.layers:
-                    x = layer(x, rotary_pos_emb=self.angles)
+                    x = layer(x, rotary_pos_emb=self.angles, inference_params=cache)
             return self.head(x).float()  # in bf16: an error in a logit is an error in the loss
 
     def loss(self, windows: Tensor, recipe: Recipe | None) -> Tensor:
@@ -70,14 +74,18 @@ class Llama(torch.nn.Module):
 
     @torch.no_grad()
     def generate(self, prompt: bytes, count: int, seed: int, temperature: float = 0.6) -> bytes:
-        """Return `prompt` and `count` more bytes, sampled in bf16."""
-        text, width = list(prompt), len(self.angles)
+        """Return `prompt` and `count` more bytes, sampled in bf16 with a KV cache."""
+        text, width, device = list(prompt), len(self.angles), self.angles.device
         generator = torch.Generator().manual_seed(seed)
+        cache = te.InferenceParams(1, width, self.kv_heads, self.head_size, torch.bfloat16)
+        new = text[-width:]
         for _ in range(count):
-            context = text[-width:]
-            # One shape for every call, so that no GEMM or attention plan is made twice.
-            tokens = torch.tensor([context + [0] * (width - len(context))])
-            logits = self(tokens.to(self.angles.device), None)[0, len(context) - 1].cpu()
+            cache.pre_step({0: len(new)})
+            logits = self(torch.tensor([new], device=device), None, cache)[0, -1].cpu()
             weights = (logits / temperature).softmax(-1)
-            text.append(int(torch.multinomial(weights, 1, generator=generator)))
+            new = [int(torch.multinomial(weights, 1, generator=generator))]
+            text += new
+            if cache.sequences[0] == width:  # the model never trained on later positions
+                cache.reset()
+                new = text[-(width // 2) :]
         return bytes(text)

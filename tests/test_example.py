@@ -96,6 +96,19 @@ def test_more_steps_equal_a_longer_run(train, tmp_path, capsys, device):
     assert_same_runs(tmp_path / "whole", tmp_path / "out")
 
 
+def test_the_sample_follows_the_full_forward_pass(example, device):
+    llama = importlib.import_module("llama_model")
+    size = llama.Size(2, 64, 64, 2, 1, 8, 4, 1e-2, 2, 10)
+    model, seen = llama.Llama(size, torch.device(device)).eval(), []
+    hook = model.register_forward_hook(lambda _, inputs, out: seen.append((inputs[0], out[0, -1])))
+    text = model.generate(b"Line", 8, seed=0)
+    hook.remove()
+    assert [tokens.shape[1] for tokens, _ in seen] == [4, 1, 1, 1, 1, 4, 1, 1]
+    for index, (_, logits) in enumerate(seen):
+        context = torch.tensor([list(text[0 if index < 5 else 5 : 4 + index])], device=device)
+        torch.testing.assert_close(logits, model(context, None)[0, -1], rtol=0, atol=0.01)
+
+
 def test_a_finished_run_is_only_reported(train, tmp_path):
     assert train("--steps", 3) == 0
     first = runs(tmp_path / "out")
