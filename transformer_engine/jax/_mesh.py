@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jax
 from jax._src import mesh as mesh_internals
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 
 def current_mesh() -> Mesh | AbstractMesh:
@@ -24,14 +24,21 @@ def axis_size(name: str | None, source: str) -> int:
     return mesh.shape[name]
 
 
+def layout(spec: PartitionSpec) -> NamedSharding | None:
+    """`spec` on the current mesh, less the axes that `shard_map` has split, if any is left."""
+    mesh, manual = current_mesh(), jax.sharding.get_abstract_mesh().manual_axes
+    entries, is_split = list(spec), False
+    for axis, entry in enumerate(spec):
+        if entry is not None and entry is not PartitionSpec.UNCONSTRAINED:
+            names = (entry,) if isinstance(entry, str) else entry
+            for name in names:
+                axis_size(name, f"An axis in {spec}")
+            entries[axis] = tuple(name for name in names if name not in manual) or None
+            is_split |= entries[axis] is not None
+    return NamedSharding(mesh, PartitionSpec(*entries)) if is_split and not mesh.empty else None
+
+
 def constrain(x: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """Lay `x` out as `spec` says, apart from axes that `shard_map` has split already."""
-    mesh = current_mesh()
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    groups = [(entry,) if isinstance(entry, str) else entry or () for entry in spec]
-    for name in (name for group in groups for name in group):
-        axis_size(name, f"An axis in {spec}")
-    groups = [tuple(name for name in group if name not in manual) for group in groups]
-    if mesh.empty or not any(groups):
-        return x
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(*(group or None for group in groups)))
+    """Lay `x` out as `layout(spec)` says."""
+    sharding = layout(spec)
+    return x if sharding is None else jax.lax.with_sharding_constraint(x, sharding)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import jax
 from flax import linen as nn
+from jax.sharding import PartitionSpec
 
 from ._mesh import axis_size, constrain, current_mesh
 
@@ -97,12 +98,14 @@ def with_sharding_constraint_by_logical_axes(
     `logical_axis_names` has a name or None for each axis of `x`. If it is empty or None, or maps
     to no mesh axis, the layout is left to the compiler.
     """
-    if not logical_axis_names:
-        return x
-    names = tuple(logical_axis_names)
-    if len(names) != x.ndim:
-        raise ValueError(f"The logical axes are {names}, expected one for each axis of {x.shape}.")
-    if current_mesh().empty:
-        return x
+    return constrain(x, _spec_of(logical_axis_names, x.ndim, "logical_axis_names"))
+
+
+def _spec_of(names: Sequence[str | None] | None, rank: int, source: str) -> PartitionSpec:
+    """The mesh axes for the logical axes `names`, which the argument `source` gave."""
+    if names and (isinstance(names, str) or len(names) != rank):
+        raise ValueError(f"{source} is {names!r}, expected a tuple of {rank} logical axis names.")
+    if not names or current_mesh().empty:
+        return PartitionSpec()
     rules = nn.get_logical_axis_rules() or (*get_sharding_map_logic_axis_to_mesh_axis().items(),)
-    return constrain(x, nn.logical_to_mesh_axes(names, rules))
+    return nn.logical_to_mesh_axes(tuple(names), rules)

@@ -1,0 +1,112 @@
+"""What the layers share: parameters with logical axes, norms, low-rank updates and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.typing import Initializer
+from jax.sharding import NamedSharding
+
+from ...common._checks import check_choice, check_size
+from .._core import Norm
+from .._mesh import constrain, layout
+from ..sharding import _spec_of
+
+Axes = Sequence[str | None]
+Shape = tuple[int, ...]
+
+TRUNCATED_NORMAL = nn.initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
+
+
+def as_tuple(value: Iterable[int] | int) -> Shape:
+    return tuple(value) if isinstance(value, Iterable) else (value,)
+
+
+def floating(name: str, x: Any, least_rank: int = 1) -> jax.Array:
+    """The input `name` as an array."""
+    if not hasattr(x, "dtype") or not jnp.issubdtype(x.dtype, jnp.floating):
+        kind = f"has dtype {x.dtype}" if hasattr(x, "dtype") else f"is a {type(x).__name__}"
+        raise TypeError(f"{name} {kind}, expected a floating-point array.")
+    if x.ndim < least_rank:
+        raise ValueError(f"{name} has shape {x.shape}, expected at least {least_rank} axes.")
+    return jnp.asarray(x)
+
+
+def sharding(module: nn.Module, field: str, rank: int) -> NamedSharding | None:
+    """The layout that the logical axes in a field of `module` ask for."""
+    return layout(_spec_of(getattr(module, field), rank, field))
+
+
+def laid_out(module: nn.Module, field: str, x: jax.Array) -> jax.Array:
+    return constrain(x, _spec_of(getattr(module, field), x.ndim, field))
+
+
+def parameter(
+    module: Any, name: str, init: Initializer, shape: Shape, axes_field: str | None
+) -> jax.Array:
+    """A parameter in `module.dtype`, with the logical axes in its field `axes_field`."""
+    axes: Axes = (None,) * len(shape)
+    if axes_field is not None:
+        axes = getattr(module, axes_field) or ()
+        sharding(module, axes_field, len(shape))  # so that an error names the field
+    boxed = nn.with_logical_partitioning(init, tuple(axes))
+    return module.param(name, boxed, shape, module.dtype)
+
+
+def side_by_side(*inits: Initializer) -> Initializer:
+    """For [inputs, len(inits), outputs]: each part is drawn alone, so that its fan-in is right."""
+
+    def init(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        keys, part = jax.random.split(key, len(inits)), (shape[0], shape[-1])
+        return jnp.stack([each(key, part, dtype) for each, key in zip(inits, keys)], 1, dtype=dtype)
+
+    return init  # type: ignore[return-value]
+
+
+def norm_stage(module: Any, x: jax.Array, bias_prefix: str = "ln_bias") -> Norm:
+    """The norm that the fields of `module` describe, over the last axis of `x`."""
+    kind = str(module.layernorm_type).lower().strip().replace("-", "").replace("_", "")
+    check_choice("layernorm_type", kind, ("layernorm", "rmsnorm"))
+    if not module.epsilon >= 0:
+        raise ValueError(f"epsilon is {module.epsilon}, expected zero or more.")
+    identity = nn.initializers.zeros if module.zero_centered_gamma else nn.initializers.ones
+    gamma = parameter(module, "scale", module.scale_init or identity, x.shape[-1:], "scale_axes")
+    beta = None
+    if kind == "layernorm":
+        init = getattr(module, f"{bias_prefix}_init")
+        beta = parameter(module, "ln_bias", init, x.shape[-1:], f"{bias_prefix}_axes")
+    return Norm(gamma, beta, float(module.epsilon), bool(module.zero_centered_gamma))
+
+
+def low_rank_update(
+    module: Any, prefix: str, x: jax.Array, contracted: int, features: Shape, init: Initializer
+) -> jax.Array:
+    """LoRA's term for a product over the last `contracted` axes of `x`. It is never in FP8."""
+    rank, alpha = module.low_rank_adaptation_dim, module.low_rank_adaptation_alpha
+    check_size("low_rank_adaptation_dim", rank)
+    down_shape = (*x.shape[x.ndim - contracted :], *features[:-1], rank)
+    up_shape = (*features[:-1], rank, features[-1])
+    down = parameter(module, f"{prefix}lora_a_kernel", init, down_shape, None)
+    up = parameter(module, f"{prefix}lora_b_kernel", nn.initializers.zeros, up_shape, None)
+    narrow = jnp.tensordot(x, down.astype(x.dtype), contracted)
+    update = jnp.einsum("...r,...rf->...f", narrow, up.astype(x.dtype))
+    return update if alpha is None else update * (alpha / rank)
+
+
+def drops(module: nn.Module, rate_field: str, deterministic: bool) -> bool:
+    """Whether the dropout whose rate is in that field does anything."""
+    rate = getattr(module, rate_field)
+    if not 0 <= rate <= 1:
+        raise ValueError(f"{rate_field} is {rate}, expected 0 to 1.")
+    return rate > 0 and not deterministic
+
+
+def dropout(x: jax.Array, rate: float, shared: Sequence[int], source: str, rng: str) -> jax.Array:
+    """Dropout with one draw along the axes `shared`, which the field `source` gave."""
+    if not all(-x.ndim <= axis < x.ndim for axis in shared):
+        raise ValueError(f"{source} is {shared}, expected axes of an array of shape {x.shape}.")
+    return nn.Dropout(rate, shared, deterministic=False, rng_collection=rng)(x)
