@@ -451,6 +451,29 @@ def test_a_layer_objects_before_its_projections():
     assert not ran
 
 
+def test_a_first_step_asks_for_what_training_does(monkeypatch):
+    module, cache, seen = te.DotProductAttention(H, D, G, qkv_format="bshd"), cache_of(), []
+    attend = module._attend
+
+    def spy(q, k, v, request):
+        seen.append((request.keys.offsets is not None, request.keys.pages is not None))
+        return attend(q, k, v, request)
+
+    monkeypatch.setattr(module, "_attend", spy)
+    for step in {0: 3, 1: 3}, {2: 3, 3: 1}, {2: 3, 4: 3}:
+        cache.pre_step(step)
+        module(*qkv(2, 3), inference_params=cache)
+    assert seen == [(False, False), (True, False), (True, True)]
+
+
+def test_a_full_cache_refuses_a_step_with_no_token():
+    cache = cache_of(max_batch_size=1)
+    cache.pre_step({0: LONGEST})
+    with pytest.raises(RuntimeError, match="full"):
+        cache.pre_step({0: 0})
+    assert cache.sequences == cache.cache_manager.sequences == {0: LONGEST}
+
+
 def test_layers_need_numbers_of_their_own():
     module, cache = started()
     for _ in range(2):  # the same module may repeat a step, as in a warm-up

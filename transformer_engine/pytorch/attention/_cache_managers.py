@@ -133,7 +133,11 @@ class _PageWriter(KVCacheManager):
         source = {"thd": (token,), "bshd": (row, place), "sbhd": (place, row)}[qkv_format]
         k, v = self.cache[layer_number]
         k[page, slot], v[page, slot] = new_k.detach()[source], new_v.detach()[source]
-        return k, v
+        pages = self._pages_to_return(new_k, qkv_format)
+        return k[:pages], v[:pages]
+
+    def _pages_to_return(self, new_k: Tensor, qkv_format: str) -> int:
+        return self._shape[0]
 
 
 class NonPagedKVCacheManager(_PageWriter):
@@ -171,19 +175,8 @@ class NonPagedKVCacheManager(_PageWriter):
             for cache in pair:
                 cache[target, :length] = cache[source, :length]
 
-    def step(
-        self,
-        layer_number: int,
-        new_k: Tensor,
-        new_v: Tensor,
-        cu_new_seqlens: Tensor,
-        cu_cached_seqlens: Tensor,
-        qkv_format: str,
-    ) -> tuple[Tensor, Tensor]:
-        offsets = cu_new_seqlens, cu_cached_seqlens
-        k, v = super().step(layer_number, new_k, new_v, *offsets, qkv_format)
-        rows = self.max_batch_size if qkv_format == "thd" else new_k.shape[qkv_format.find("b")]
-        return k[:rows], v[:rows]
+    def _pages_to_return(self, new_k: Tensor, qkv_format: str) -> int:
+        return self.max_batch_size if qkv_format == "thd" else new_k.shape[qkv_format.find("b")]
 
 
 class PagedKVCacheManager(_PageWriter):
