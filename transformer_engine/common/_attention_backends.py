@@ -24,10 +24,14 @@ _VARIABLES = {
     "unfused": ("NVTE_UNFUSED_ATTN",),
 }
 _SWITCHES = tuple(dict.fromkeys(name for names in _VARIABLES.values() for name in names))
+_KEYS = tuple(map(os.fsencode, _SWITCHES))
 
 
 def any_is_off() -> bool:
-    """Reads each variable once, where `why_off` would read some for every back end."""
+    """A quick test for each call, before `why_off` is asked about every back end."""
+    # `os.environ.get` takes ten times as long as the dictionary behind it, for what is not set.
+    if {*map(vars(os.environ)["_data"].get, _KEYS)} <= {None, b"1"}:
+        return False
     return not all(switch(variable, True) for variable in _SWITCHES)
 
 
