@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from attention_formulas import assert_same_function, attended, exact
+from torch.autograd import forward_ad
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch._backend import ops_for
@@ -61,6 +62,17 @@ def test_attention_compiles(unfused):
     compiler = "inductor" if unfused == "cuda" else "aot_eager"
     got = torch.compile(module, backend=compiler, fullgraph=True)(*qkv, window_size=(2, 0))
     assert_same_function(got, qkv, module(*qkv, window_size=(2, 0)), qkv)
+
+
+def test_attention_has_the_gradients_that_the_ops_lack(device, monkeypatch):
+    monkeypatch.setattr(_unfused, "has_kernels", lambda device: True)
+    module = te.DotProductAttention(4, 8, 2, qkv_format="bshd", softcap=2.0)
+    monkeypatch.setattr(_backends, "BACKENDS", _backends.BACKENDS[-1:])
+    q, k, v = operands(device, 5, 9)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(module(forward_ad.make_dual(q, q), k, v)).tangent
+    gradient = torch.func.grad(lambda q: module(q, k, v).sum())(q)
+    torch.testing.assert_close(tangent.sum(), (gradient * q).sum(), rtol=1e-4, atol=1e-4)
 
 
 def test_a_nan_spoils_its_row_unless_it_is_hidden(any_backend):

@@ -6,6 +6,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._backend import report
 from ._dense import Result, run_dense, without_autocast
@@ -42,7 +43,8 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, request: Request, hidden: Hidden) -
 def _suits_the_kernels(q: Tensor, request: Request) -> bool:
     if request.sinks is not None or request.max_logit or not has_kernels(q.device):
         return False
-    return not torch._C._are_functorch_transforms_active()
+    # The ops have no rules for vmap or for forward-mode gradients.
+    return forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
 
 
 def _fused_softmax(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> Tensor:
