@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer_engine.jax.attention import SequenceDescriptor, fused_attn
+from transformer_engine.jax import attention
+from transformer_engine.jax.attention import ReorderStrategy, SequenceDescriptor, fused_attn
 
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}  # of a result's norm
 MASK_TYPES = ("no_mask", "padding", "causal", "padding_causal", "padding_causal_bottom_right")
@@ -39,6 +40,10 @@ class Case:
     scale: float = 0.3
     seed: int = 0
     options: dict = field(default_factory=dict)  # for fused_attn
+
+    @property
+    def packed(self):
+        return self.sequences in ("offsets", "ids", "scattered")
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -117,17 +122,16 @@ class Case:
         return arrays, arrays.pop("dout")
 
     def attend(self, x, descriptor, **more):
-        packed = self.sequences in ("offsets", "ids", "scattered")
         arguments = {
             "seed": None,
             "attn_bias_type": self.bias_type if self.bias else "no_bias",
             "attn_mask_type": self.mask_type,
-            "qkv_layout": "thd_thd_thd" if packed else "bshd_bshd_bshd",
+            "qkv_layout": "thd_thd_thd" if self.packed else "bshd_bshd_bshd",
             "softmax_type": self.softmax_type,
             "scaling_factor": self.scale,
             "dropout_probability": 0.0,
             "is_training": True,
-            "max_segments_per_seq": self.segments if packed else 1,
+            "max_segments_per_seq": self.segments if self.packed else 1,
             "window_size": self.window,
             "softmax_offset": x.get("offset"),
         }
@@ -181,9 +185,53 @@ class Case:
         for name, idle in {"out": blind, "q": blind, "k": unseen, "v": unseen}.items():
             assert not np.asarray(results[name])[idle].any(), (name, self)
 
-    def check(self):
-        with jax.default_matmul_precision("highest"):
-            self.assert_right(jax.jit(self.train)(*self.inputs(), self.layout()[0]))
+    def check(self, train=None):
+        arguments = (*self.inputs(), self.layout()[0])
+        self.assert_right(compile_for_tests(train or self.train, *arguments)(*arguments))
+
+    def reordered(self, tree, shards, inverse=False):
+        """With all that runs along the sequence in the load-balancing order, or back out of it."""
+        reorder = getattr(attention, "inverse_" * inverse + "reorder_causal_load_balancing")
+        order = ReorderStrategy.Striped if self.packed else ReorderStrategy.DualChunkSwap
+        stripe = self.options.get("stripe_size")
+        if not self.options.get("context_parallel_causal_load_balanced"):
+            return tree
+        return jax.tree.map(
+            lambda x: reorder(x, order, shards, 1, stripe) if self.along_sequence(x) else x, tree
+        )
+
+    def along_sequence(self, x):
+        return x.shape[1:2] == (self.queries,)
+
+    def split(self, strategy, balanced, **options):
+        """Under context parallelism over the axis "cp"."""
+        options |= {"context_parallel_axis": "cp", "context_parallel_strategy": strategy}
+        return self.but(options=options | {"context_parallel_causal_load_balanced": balanced})
+
+    def train_mapped(self, x, dout, descriptor, shards=4):
+        """Context parallelism on one device, with `vmap` in place of a mesh."""
+
+        def attend(x, descriptor):
+            tree = self.reordered((x, descriptor), shards)
+            axes = jax.tree.map(lambda a: 1 if self.along_sequence(a) else None, tree)
+            tree = jax.tree.map(
+                lambda a: (
+                    a.reshape(len(a), shards, -1, *a.shape[2:]) if self.along_sequence(a) else a
+                ),
+                tree,
+            )
+            out = jax.vmap(self.attend, axes, 1, axis_name="cp")(*tree)
+            return self.reordered(jax.lax.collapse(out, 1, 3), shards, inverse=True)
+
+        out, pull_back = jax.vjp(lambda x: attend(x, descriptor), x)
+        return {"out": out, **pull_back(dout)[0]}
+
+
+def compile_for_tests(function, *arguments, **options):
+    """In full float32, and with little optimization, as compiling takes longer than running."""
+    quick = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(function, **options).lower(*arguments).compile(quick)
 
 
 def random_case(seed, dtypes=tuple(TOLERANCES), lengths=(1, 7, 24, 40, 64)):

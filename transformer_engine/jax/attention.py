@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..common._checks import check_choice, check_probability, check_size, check_window
-from ._attention import request
+from ._attention import backends, request
 from ._attention.call import Call
 from ._attention.context import Context, check_order, original_index
 from ._attention.descriptor import SequenceDescriptor
@@ -26,6 +26,8 @@ from ._attention.options import (
     ReorderStrategy,
     member_of,
 )
+from ._backend import manual
+from ._backend.device import target
 
 __all__ = [
     "AttnBiasType",
@@ -106,6 +108,8 @@ def fused_attn(
     call = Call(
         request.band_of(mask_type, window_size),
         scale,
+        backends.settings(),
+        target(),
         float(dropout_probability) if is_training else 0.0,
         max_segments_per_seq,
         max_logit=return_max_logit,
@@ -118,11 +122,12 @@ def fused_attn(
         )
     if call.dropout:
         x = request.with_noise(x, seed, context)
+    x, sinks = manual.vary((x, sinks), manual.varying((x, sinks)))
     out, peaks = attend(Plan(call, context, context_checkpoint_name), x, sinks)
     if peaks is None:
         return out
     peak = lax.stop_gradient(peaks).max((0, 2), initial=-jnp.inf)
-    if request.is_bound(context.axis):
+    if context.bound:
         peak = lax.pmax(peak, context.axis)
     return out, peak.astype(out.dtype)
 

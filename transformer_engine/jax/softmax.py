@@ -58,7 +58,7 @@ def _reference(
     if mask is not None:
         logits = jnp.where(mask, -jnp.inf, logits)
     if causal:
-        logits = jnp.where(jnp.tri(*x.shape[2:], dtype=bool), logits, -jnp.inf)
+        logits = jnp.where(jnp.tri(x.shape[2], x.shape[3], dtype=bool), logits, -jnp.inf)
     peak = logits.max(-1, keepdims=True, initial=-jnp.inf)
     peak = lax.stop_gradient(finite(peak if sink is None else jnp.maximum(peak, sink)))
     powers = jnp.exp(logits - peak)

@@ -1,5 +1,52 @@
-"""The attention back ends."""
+"""The attention back ends, best first, and the choice among them. It is made for one shard."""
 
-from .composed import backward, forward
+from __future__ import annotations
 
-__all__ = ["backward", "forward"]
+from collections.abc import Callable
+from functools import partial
+
+from ...common._attention_backends import debug_level, explain, listed, why_off
+from ...common._checks import switch
+from . import composed, cudnn, library, vendor
+from .call import Call, Gradients, Operands, Outcome, Partial, Settings
+from .library import Kernels
+
+# Each gives its kernels for a call, or the reason why it declines.
+LIBRARIES: dict[str, Callable[[Operands, Call], Kernels | str]] = {
+    **{name: partial(vendor.accept, name) for name in ("aiter", "ck", "aotriton")},
+    "cudnn": cudnn.accept,
+}
+NAMES = (*LIBRARIES, "unfused")
+
+
+def settings() -> Settings:
+    """What the environment says now. A shard may be traced later, or from a cache."""
+    deterministic = not switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True)
+    return Settings(tuple(map(why_off, NAMES)), deterministic, debug_level())
+
+
+def _choose(x: Operands, call: Call) -> Kernels | None:
+    """None stands for composed attention."""
+    chosen, reasons = None, []
+    for accept, off in zip(LIBRARIES.values(), call.settings.off):
+        if not isinstance(answer := off or accept(x, call), str):
+            chosen = answer
+            break
+        reasons.append(answer)
+    if chosen is None and (off := call.settings.off[-1]):
+        table = listed(NAMES, [*reasons, off])
+        raise RuntimeError(f"No attention back end accepts this call.{table}")
+    if call.settings.debug_level:
+        explain(f"{call.target.arch.name} ({x.q.dtype}, JAX)", NAMES, reasons)
+    return chosen
+
+
+def forward(x: Operands, call: Call) -> Partial:
+    kernels = _choose(x, call)
+    return composed.forward(x, call) if kernels is None else library.forward(kernels, x, call)
+
+
+def backward(x: Operands, call: Call, outcome: Outcome) -> Gradients:
+    if (kernels := _choose(x, call)) is None:
+        return composed.backward(x, call, outcome)
+    return library.backward(kernels, x, call, outcome)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._backend.device import Target
+
 
 class Band(NamedTuple):
     """The query at place i sees the keys from i - left to i + right; -1 is no limit."""
@@ -20,11 +22,21 @@ class Band(NamedTuple):
         return self.left >= 0 or self.right >= 0
 
 
+class Settings(NamedTuple):
+    """What the environment variables say."""
+
+    off: tuple[str, ...]  # for each back end, why it is turned off, or ""
+    deterministic: bool
+    debug_level: int
+
+
 class Call(NamedTuple):
     """All that is known at trace time, besides shapes."""
 
     band: Band
     scale: float
+    settings: Settings
+    target: Target
     dropout: float = 0.0
     segments: int = 1  # how many sequences a library makes room for in each row
     same_tokens: bool = False  # the keys have the ids and places of the queries
@@ -32,6 +44,11 @@ class Call(NamedTuple):
     max_logit: bool = False
     training: bool = False  # a backward pass follows
     bias_gradient: bool = False
+
+    @property
+    def library_band(self) -> Band:
+        """What a library should apply to each span of tokens."""
+        return self.stored_band or self.band
 
 
 class Operands(NamedTuple):
@@ -87,7 +104,7 @@ AXES: dict[type, Any] = {
     Gradients: Gradients("bqhd", "bkgd", "bkgd", "bhqk"),
 }
 
-Record = TypeVar("Record", bound=tuple[Any, ...])
+Record = TypeVar("Record", bound=Any)
 
 
 def each(function: Any, record: Record, *others: Record) -> Record:
@@ -161,6 +178,11 @@ def add(one: Gradients, other: Gradients) -> Gradients:
 
 def widened(record: Record) -> Record:
     return each(lambda _, x: x.astype(wide(x.dtype)), record)
+
+
+def rounded(record: Record, dtype: Any) -> Record:
+    """With all but the statistics of rows in the operands' dtype."""
+    return each(lambda axes, x: x if axes == "bhq" else x.astype(dtype), record)
 
 
 def sum_to(full: Array, like: Array) -> Array:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...common._checks import check_size, divide
-from . import backends
 from .call import (
     AXES,
     Band,
@@ -43,6 +42,17 @@ class Context(NamedTuple):
     ring: bool = False
     order: ReorderStrategy | None = None
     stripe: int = 1
+    bound: bool = False  # the caller's shard_map or vmap has split the arrays already
+
+
+UNSPLIT = Context()
+
+
+class Passes(NamedTuple):
+    """What runs each step."""
+
+    forward: Callable[[Operands, Call], Partial]
+    backward: Callable[[Operands, Call, Outcome], Gradients]
 
 
 def check_order(order: ReorderStrategy, size: int, stripe: int | None, length: int) -> int:
@@ -127,24 +137,26 @@ def _step(
     )
 
 
-def forward(x: Operands, call: Call, context: Context) -> Partial:
+def forward(passes: Passes, x: Operands, call: Call, context: Context) -> Partial:
     """The attention of this shard's queries."""
     if context.size == 1:
-        return backends.forward(x, call)
-    total = widened(backends.forward(x, _call_at(0, call, context)))
+        return passes.forward(x, call)
+    total = widened(passes.forward(x, _call_at(0, call, context)))
     for step, visitor in _visitors(x, context):
-        total = _step(step, visitor, call, context, total, merge, backends.forward)
+        total = _step(step, visitor, call, context, total, merge, passes.forward)
     return total
 
 
-def backward(x: Operands, call: Call, context: Context, outcome: Outcome) -> Gradients:
+def backward(
+    passes: Passes, x: Operands, call: Call, context: Context, outcome: Outcome
+) -> Gradients:
     """The gradients of this shard's tokens."""
     if context.size == 1:
-        return backends.backward(x, call, outcome)
-    own = widened(backends.backward(x, _call_at(0, call, context), outcome))
+        return passes.backward(x, call, outcome)
+    own = widened(passes.backward(x, _call_at(0, call, context), outcome))
     total, owed = no_gradients(x, call)._replace(q=own.q), [(own.k, own.v)]
     for step, visitor in _visitors(x, context):
-        total = _step(step, visitor, call, context, total, add, backends.backward, outcome)
+        total = _step(step, visitor, call, context, total, add, passes.backward, outcome)
         if context.ring:  # the gradients follow their keys, and the last step takes them home
             dk, dv = _pass_on((total.k, total.v), context)
             total = total._replace(k=dk, v=dv)

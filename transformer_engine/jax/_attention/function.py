@@ -11,7 +11,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from . import context as shards
+from . import shards
 from .call import Call, Operands, Outcome, Partial, by_token, finite
 from .context import Context
 
@@ -53,7 +53,7 @@ def _backward(plan: Plan, saved: Any, cotangents: Any) -> tuple[Operands, Array 
     if isinstance(dout, SymbolicZero):
         return Operands(None, None, None), None
     call = plan.call._replace(training=True, bias_gradient=wanted is not None)
-    gradients = shards.backward(x, call, plan.context, Outcome(out, lse, dout))
+    gradients = shards.backward(x, call, Outcome(out, lse, dout), plan.context)
     dsinks = None
     if sinks is not None:
         real = True if x.query_ids is None else x.query_ids[..., None, None] != 0

@@ -12,7 +12,7 @@ from jax import Array, lax
 from ...common._checks import divide
 from .._mesh import axis_size
 from .call import Band, Call, Operands
-from .context import Context, check_order, original_index
+from .context import UNSPLIT, Context, check_order, original_index
 from .descriptor import SequenceDescriptor, needs_whole_rows, tokens_of
 from .options import (
     AttnBiasType,
@@ -121,31 +121,31 @@ def sinks_of(kind: AttnSoftmaxType, offset: Any, heads: int) -> Array | None:
     return offset.astype(jnp.float32)
 
 
-def is_bound(axis: str) -> bool:
-    """Whether `shard_map` or `vmap` has split the arrays along this axis already."""
+def _bound_size(axis: str) -> int:
+    """The size of an axis of an enclosing `shard_map` or `vmap`; otherwise 0."""
     try:
-        lax.axis_size(axis)
+        return lax.axis_size(axis)
     except NameError:
-        return False
-    return True
+        return 0
 
 
 def _shard_of(context: Context) -> tuple[Any, int]:
     """Which part of the sequence the caller's arrays hold, and how many parts there are."""
-    if context.size > 1 and is_bound(context.axis):
-        return lax.axis_index(context.axis), context.size
-    return 0, 1
+    return (lax.axis_index(context.axis), context.size) if context.bound else (0, 1)
 
 
 def context_of(
     x: Operands, axis: str, strategy: CPStrategy, balanced: bool, packed: bool, stripe: int | None
 ) -> Context:
     if not axis:
-        return Context()
-    size = lax.axis_size(axis) if is_bound(axis) else axis_size(axis, "context_parallel_axis")
-    context = Context(axis, size, strategy == CPStrategy.RING)
+        return UNSPLIT
+    size = _bound_size(axis) or axis_size(axis, "context_parallel_axis")
     if size == 1:
-        return context
+        return UNSPLIT
+    bound = _bound_size(axis) > 0
+    # In a backward rule, all_gather does not find an axis of vmap. Nothing travels there anyway.
+    mapped = bound and axis not in jax.sharding.get_abstract_mesh().manual_axes
+    context = Context(axis, size, mapped or strategy == CPStrategy.RING, bound=bound)
     if x.q.shape[1] != x.k.shape[1]:
         raise ValueError(
             f"There are {x.q.shape[1]} queries and {x.k.shape[1]} keys, expected as many of each "

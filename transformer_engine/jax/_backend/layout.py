@@ -28,10 +28,13 @@ def dimensions(labels: Labels, array: Any) -> list[Dimension]:
 
 
 def choose_splits(
-    mesh: Mesh, operands: Sequence[Dimension], results: Sequence[Dimension]
+    mesh: Mesh,
+    operands: Sequence[Dimension],
+    results: Sequence[Dimension],
+    pinned: Iterable[tuple[str, Axes]],
 ) -> dict[str, Axes]:
     """The mesh axes of each label. An axis serves one label, and divides all its dimensions."""
-    splits: dict[str, Axes] = {}
+    splits = dict(pinned)
     for label, wish in _wishes(operands, results):
         taken = {axis for axes in splits.values() for axis in axes}
         size = math.gcd(*(d.size for d in (*operands, *results) if d.label == label))

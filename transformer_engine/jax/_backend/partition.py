@@ -44,6 +44,7 @@ class Call:
     operands: tuple[tuple[str, Labels], ...]
     results: tuple[tuple[str, Labels], ...]
     summed: frozenset[str]
+    pinned: tuple[tuple[str, Axes], ...]
     mapped: tuple[tuple[int | None, ...], ...] = ()  # the in_axes of each vmap, innermost first
 
     def __repr__(self) -> str:
@@ -66,6 +67,7 @@ def partitioned(
     result_labels: Mapping[str, str],
     whole: Collection[str] = (),
     summed: Collection[str] = (),
+    pinned: Mapping[str, Axes] | None = None,
 ) -> dict[str, Array]:
     """Run `local(shard, *static, **arrays)` on each device's part. It has no gradient.
 
@@ -74,7 +76,7 @@ def partitioned(
     are kept. A string of labels, such as "b s h d", names each dimension. Dimensions with one label
     are split alike, and only into parts that divide them all. The labels in `whole`, and "_", are
     never split. A result in `summed` is added up over the labels that it lacks; any other result
-    must not depend on those.
+    must not depend on those. A label in `pinned` is split over the mesh axes given there.
     """
 
     def parse(text: str) -> Labels:
@@ -83,7 +85,8 @@ def partitioned(
     given = {name: array for name, array in arrays.items() if array is not None}
     operands = tuple((name, parse(labels[name])) for name in given)
     results = tuple((name, parse(text)) for name, text in result_labels.items())
-    call = Call(local, static, target(), operands, results, frozenset(summed))
+    pins = tuple((pinned or {}).items())
+    call = Call(local, static, target(), operands, results, frozenset(summed), pins)
     values = manual.vary(list(given.values()), manual.varying(given))
     return dict(zip(result_labels, op_p.bind(*values, call=call)))
 
@@ -132,7 +135,9 @@ def _add_up(x: Array, summed: Axes, scatters: Sequence[Axes]) -> Array:
 def _partition(call: Call, mesh: Mesh, operands: Any, results: Any) -> tuple[Any, ...]:
     ins = [layout.dimensions(labels, x) for (_, labels), x in zip(call.operands, operands)]
     outs = [layout.dimensions(labels, x) for (_, labels), x in zip(call.results, results)]
-    splits = layout.choose_splits(mesh, [*itertools.chain(*ins)], [*itertools.chain(*outs)])
+    splits = layout.choose_splits(
+        mesh, [*itertools.chain(*ins)], [*itertools.chain(*outs)], call.pinned
+    )
     own = {label: axes for label, axes in splits.items() if not label.startswith("mapped")}
     sums = [
         Shard(call.target, own).axes([label for label in own if label not in labels])
@@ -168,7 +173,8 @@ def _sharding_rule(call: Call) -> SdyShardingRule:
 def _lower(context: Any, *values: Any, call: Call) -> Any:
     if call.target.gpu and "cpu" in context.module_context.platforms:  # arrays kept on the CPU
         call = replace(call, target=call.target._replace(native=False, gpu=False))
-    function = custom_partitioning(lambda *arrays: call.run({}, *arrays))
+    whole = jax.jit(functools.partial(call.run, {}))  # custom_partitioning allows no constants
+    function = custom_partitioning(lambda *arrays: whole(*arrays))
     function.def_partition(functools.partial(_partition, call), sharding_rule=_sharding_rule(call))
     return mlir.lower_fun(function)(context, *values)
 
