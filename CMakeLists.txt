@@ -27,7 +27,8 @@ add_custom_command(
 
 # The core knows no framework and no Python: each binding links it.
 file(GLOB kernels CONFIGURE_DEPENDS csrc/kernels/*.cu csrc/platform/*.cu)
-add_library(te_core STATIC ${kernels} csrc/gemm/gemm.cpp ${generated}/ops.h ${generated}/arch.h)
+add_library(te_core STATIC ${kernels} csrc/gemm/gemm.cpp csrc/gemm/grouped.cpp
+                           ${generated}/ops.h ${generated}/arch.h)
 target_include_directories(te_core PUBLIC csrc ${generated})
 string(TOUPPER ${TE_PLATFORM} platform)
 target_compile_definitions(te_core PUBLIC TE_PLATFORM_${platform})
@@ -39,7 +40,7 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
   OUTPUT_VARIABLE pybind11_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_folder})
-pybind11_add_module(_native NO_EXTRAS csrc/bindings/python.cpp)
+pybind11_add_module(_native NO_EXTRAS csrc/bindings/python.cpp csrc/bindings/xla.cpp)
 target_link_libraries(_native PRIVATE te_core)
 string(REPLACE ";" "," targets "${TE_TARGETS}")
 target_compile_definitions(_native PRIVATE "TE_TARGETS=\"${targets}\"")

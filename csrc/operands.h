@@ -16,6 +16,11 @@ inline const char* name_of(DType dtype) {
   return kNames[static_cast<int>(dtype)];
 }
 
+inline int size_of(DType dtype) {
+  constexpr int kBytes[] = {0, 1, 4, 8, 4, 2, 2};
+  return kBytes[static_cast<int>(dtype)];
+}
+
 inline bool is_float(DType dtype) { return dtype >= DType::kFloat32; }
 
 // Borrowed memory. `shape` and `strides` count elements and belong to the framework.

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "bindings/dlpack.h"
+#include "bindings/xla.h"
 #include "gemm/gemm.h"
 #include "ops.h"
 #include "platform/runtime.h"
@@ -224,6 +225,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("gemm_algorithms") = te::kGemmAlgorithms;
   module.def("is_capturing", te::stream_is_capturing);
   module.def("connect", te::connect);
+  te::add_xla_functions(module);
 #ifdef TE_PLATFORM_HOST
   module.def("set_wave_size", te::set_wave_size);
 #endif

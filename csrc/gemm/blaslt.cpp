@@ -240,8 +240,9 @@ class Plan {
     found_ = search(op, choice, handle, op.fast) || (op.fast && search(op, choice, handle, false));
   }
 
+  bool found() const { return found_; }
+
   void run(const Gemm& op, const Queue& queue) {
-    if (!found_) throw Unsupported("its heuristic has no algorithm for this problem");
     const float alpha = 1, beta = op.accumulate || op.addend;
     const Workspace workspace(op.workspace);
     const std::lock_guard<std::mutex> lock(mutex_);  // the descriptor holds this call's pointers
@@ -330,12 +331,22 @@ bool is_capturing(const Queue& queue) {
   return capture != cudaStreamCaptureStatusNone;
 }
 
+void read_back(void* destination, const Tensor& tensor, const Queue& queue) {
+  const auto stream = static_cast<cudaStream_t>(queue.stream);
+  const size_t bytes = tensor.elements() * size_of(tensor.dtype);
+  auto status = cudaMemcpyAsync(destination, tensor.data, bytes, cudaMemcpyDeviceToHost, stream);
+  if (status == cudaSuccess) status = cudaStreamSynchronize(stream);
+  if (status != cudaSuccess) throw std::runtime_error(join("a copy failed with error ", status));
+}
+
 void multiply(const Gemm& op, int64_t k, const GemmChoice& choice, const Queue& queue) {
   require_support(op, k, choice);
   auto key = key_of(op, k, choice, queue.device);
   static auto& plans = *new PlanCache<decltype(key), Plan>(kCachedPlans);  // outlives the library
-  plans.find_or_make(key, [&] { return std::make_shared<Plan>(op, choice, handle_of(queue)); })
-      ->run(op, queue);
+  const auto plan =
+      plans.find_or_make(key, [&] { return std::make_shared<Plan>(op, choice, handle_of(queue)); });
+  if (!plan->found()) throw Unsupported("its heuristic has no algorithm for this problem");
+  if (!choice.only_plan) plan->run(op, queue);
 }
 
 }  // namespace te

@@ -11,8 +11,9 @@ constexpr int kGemmAlgorithms = 8;  // how far down the heuristic's list a calle
 
 // How the library is to compute an op.
 struct GemmChoice {
-  int64_t algorithm = 0;  // a place in the heuristic's list, so never one for another problem
-  int64_t mx_mode = 0;    // the library's scale mode for the order that MX scales have been put in
+  int64_t algorithm = 0;   // a place in the heuristic's list, so never one for another problem
+  int64_t mx_mode = 0;     // the library's scale mode for the order that MX scales have been put in
+  bool only_plan = false;  // find an algorithm or throw Unsupported, and touch no memory
 };
 
 // `gemm` with a choice, and with a bias that may be float32 whatever `out` is.
@@ -34,6 +35,27 @@ struct CheckGemm : Gemm {
   static constexpr const char* kName = "check_gemm";
 };
 
+// A `gemm` for each group of rows, with one scale or none. It waits for the queue, since the
+// library needs the sizes on the host. Group i has the rows from bounds[i, 0] to bounds[i, 1].
+//
+// `b` holds a matrix and a scale for each group, and rows of no group become zeros. Or, with
+// `a_transposed`, `out` holds a matrix for each group: the product of its rows of `a` and `b`.
+struct GroupedGemm : Gemm {
+  static constexpr const char* kName = "grouped_gemm";
+  Tensor bounds;
+  Tensor transposes;  // for FP8 with `a_transposed`: as many bytes as `a` and `b`, and 256 more
+  int64_t groups = kUnknownSize;
+
+  template <class Visitor>
+  void visit(Visitor&& visitor) {
+    Gemm::visit(visitor);
+    visitor("bounds", bounds);
+    visitor("transposes", transposes);
+  }
+  void check();
+};
+
+void launch(const GroupedGemm& op, const Queue& queue);
 void launch(const GemmWith& op, const Queue& queue);
 void launch(const CheckGemm& op, const Queue& queue);
 
@@ -49,6 +71,9 @@ extern const char* const kBlasName;  // "hipBLASLt", "cuBLASLt" or "host loop"
 // Of the library that is loaded. hipBLASLt tells only if there is a GPU; with none, this is the
 // version of the headers. The host loop has none, and gives zeros.
 std::array<int, 3> blas_version(const Queue& queue);
+
+// Copies a dense tensor to the host, once the queue has reached this point.
+void read_back(void* destination, const Tensor& tensor, const Queue& queue);
 
 // Whether the stream is recording a graph, so that no result can be read back.
 bool is_capturing(const Queue& queue);

@@ -1,5 +1,6 @@
 // The GEMM of the host platform: a plain loop over operands that are widened to float32 first.
 
+#include <cstring>
 #include <vector>
 
 #include "gemm/gemm.h"
@@ -72,8 +73,13 @@ std::array<int, 3> blas_version(const Queue&) { return {}; }
 
 bool is_capturing(const Queue&) { return false; }
 
+void read_back(void* destination, const Tensor& tensor, const Queue&) {
+  std::memcpy(destination, tensor.data, tensor.elements() * size_of(tensor.dtype));
+}
+
 void multiply(const Gemm& op, int64_t k, const GemmChoice& choice, const Queue&) {
   if (choice.algorithm || choice.mx_mode) throw Unsupported("it has one way to do things");
+  if (choice.only_plan) return;
   const auto a =
       Operand{op.a, op.a_scale_inv, op.a_transposed, op.a_scaling, op.a_format, op.m, k}.widen();
   const auto b =

@@ -4,6 +4,7 @@
 
 #include <hip/hip_runtime_api.h>
 
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -58,6 +59,13 @@ hipError_t hipGetDeviceCount(int* count) {
 }
 
 hipError_t hipGetLastError() { return hipSuccess; }
+
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind, hipStream_t) {
+  std::memcpy(to, from, bytes);
+  return hipSuccess;
+}
+
+hipError_t hipStreamSynchronize(hipStream_t) { return hipSuccess; }
 
 hipError_t hipStreamIsCapturing(hipStream_t, hipStreamCaptureStatus* status) {
   if (machine().card.empty()) return hipErrorNoDevice;

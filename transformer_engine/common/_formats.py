@@ -56,6 +56,7 @@ class Cast(NamedTuple):
 
 
 PLAIN = Cast(Scaling.NONE)
+MX_ONE = 127  # the E8M0 byte of a scale of 1
 
 
 def ceil_div(size: int, step: int) -> int:

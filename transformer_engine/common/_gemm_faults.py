@@ -11,6 +11,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ._arch import Arch
+from ._formats import ceil_div, round_up
+
+WIDE_BIAS, DECLINE = "float32 bias", "Triton"  # the routes that make no new GEMM
+MX_DEPTH = 128  # what "pad k" pads to a multiple of
+_PIECES = 4  # so a piece that has to be copied takes a quarter of the memory
+_STEP = 256  # pieces keep the alignment of the whole, and hold whole tiles and scale blocks
 
 _TESTS = {
     "over": lambda value, limit: value > limit,
@@ -74,3 +80,17 @@ def faults(arch: Arch, version: Sequence[int] = ()) -> list[Fault]:
         if not fault.only or arch.name in fault.only
         if not fault.before or tuple(version) < tuple(map(int, fault.before.split(".")))
     ]
+
+
+def first_hit(known: Sequence[Fault], product: Product) -> Fault | None:
+    """The one to route around. After a wide bias the table is not asked again, so that is last."""
+    hits = [fault for fault in known if fault.hits(product)]
+    return min(hits, key=lambda fault: fault.route == WIDE_BIAS, default=None)
+
+
+def pieces(size: int) -> list[slice]:
+    """What a "split" route cuts a size into. Empty if it is too small."""
+    length = round_up(ceil_div(size, _PIECES), _STEP)
+    return (
+        [slice(start, start + length) for start in range(0, size, length)] if size > _STEP else []
+    )

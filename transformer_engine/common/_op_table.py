@@ -85,6 +85,13 @@ def one_by_one(single: Callable[..., None], *operands: Any) -> None:
         single(*(value[i] if isinstance(value, list) else value for value in operands))
 
 
+def norm_teams(row_bytes: int, centered: bool, compute_units: int) -> int:
+    """The most `teams` that `norm_backward` gains from: as many rows as the card holds in registers
+    at once, in a multiple of 8. See csrc/kernels/norm_backward.cu."""
+    per_unit = min(max(((16 if centered else 32) << 10) // row_bytes, 1), 128)
+    return max(compute_units * per_unit // 8 * 8, 8)
+
+
 def _maybe(name: str, dtype: str, shape: str, access: str = "read") -> Tensor:
     return Tensor(name, dtype, shape, access, optional=True)
 

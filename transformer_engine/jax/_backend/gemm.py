@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...common._formats import Cast
-from . import reference
+from ...common._formats import Cast, Scaling
+from ...common._gemm_faults import first_hit
+from . import blaslt
+from .device import target
+from .gemm_routes import Gemm, described, multiply
 from .partition import Shard, partitioned
 from .quantized import Quantized, labelled, scales_labels
 
@@ -29,7 +34,7 @@ def _product(
         bias = bias.reshape(-1)
         if summed := shard.axes(labelled("k", left.inner)):  # one of the partial sums takes it
             bias = jnp.where(lax.axis_index(summed) == 0, bias, 0)
-    out = reference.gemm(shard.target, left.as_matrix(), right.as_matrix(), bias, dtype)
+    out = multiply(Gemm(shard.target, left.as_matrix(), right.as_matrix(), dtype, fast, bias))
     return {"out": out.reshape(left.outer + right.outer)}
 
 
@@ -40,12 +45,23 @@ def _plain_product(a: Quantized, b: Quantized, bias: Array | None, dtype: jnp.dt
     return out if bias is None else out + lax.broadcast(bias, a.outer)
 
 
+def _suits_xla(a: Quantized, b: Quantized, dtype: jnp.dtype, bias: bool) -> bool:
+    """XLA calls the same library, and knows nothing of its faults."""
+    sizes = tuple(map(math.prod, (a.outer, b.outer, a.inner)))
+    if (here := target()).native and not here.gpu:
+        return False
+    return not first_hit(blaslt.known_faults(here), described(a, sizes, dtype, bias))
+
+
 def product(
     a: Quantized, b: Quantized, dtype: jnp.dtype, bias: Array | None = None, fast: bool = False
 ) -> Array:
     """[*a.outer, *b.outer] in `dtype`, which `bias` has too. `fast` allows fast accumulation."""
-    if a.scale_inv is None:
+    dtype = jnp.dtype(dtype)
+    if a.scale_inv is None and _suits_xla(a, b, dtype, bias is not None):
         return _plain_product(a, b, bias, dtype)
+    if a.cast.scaling >= Scaling.MX_1D:
+        blaslt.mx_layout(target())  # it compiles, which it could not while XLA partitions
     m, n, k = labelled("m", a.outer), labelled("n", b.outer), labelled("k", a.inner)
     labels, whole = {"bias": " ".join(n)}, []
     arrays = {"a": a.data, "b": b.data, "bias": bias}
@@ -53,5 +69,5 @@ def product(
         labels[name], arrays[f"{name}_scale_inv"] = " ".join([*outer, *k]), x.scale_inv
         labels[f"{name}_scale_inv"], cut = scales_labels(x.cast.scaling, outer, k)
         whole += cut
-    static, out = ((a.cast, b.cast), a.depth, jnp.dtype(dtype), fast), {"out": " ".join([*m, *n])}
+    static, out = ((a.cast, b.cast), a.depth, dtype, fast), {"out": " ".join([*m, *n])}
     return partitioned(_product, static, arrays, labels, out, whole, summed=out)["out"]

@@ -2,15 +2,71 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
-from ...common._formats import Cast, Scaling
+from ...common._formats import PLAIN, Cast, Scaling, round_up
+from . import blaslt, ffi
+from .device import Target
+from .gemm_routes import described
 from .layout import WHOLE
 from .partition import Shard, partitioned
 from .quantized import Quantized, scales_labels
 from .reference.gemm import grouped_gemm, precision_for, widener
+from .reference.scaling import padded
+
+_SCRATCH_ALIGNMENT = 256
+
+
+def _serves(target: Target, a: Quantized, operands: dict[str, Any], sizes: list[int]) -> bool:
+    """`sizes` are m, n and k if one group has all the rows. It may have any smaller number."""
+    ragged, dtype = 2 * operands["a_transposed"], operands["out"].dtype
+    for fault in blaslt.known_faults(target):
+        named = [shape[ragged] for shape in fault.when.get("mnk", [])]
+        for rows in (1, *(n for n in named if n < sizes[ragged]), sizes[ragged]):
+            if fault.hits(
+                described(a, (*sizes[:ragged], rows, *sizes[ragged + 1 :]), dtype, False)
+            ):
+                return False
+    m, n, k = sizes
+    shapes = {"a": (m, k), "b": (n, k), "out": (m, n), "a_scale_inv": (1,), "b_scale_inv": (1,)}
+    one = {
+        name: ShapeDtypeStruct(shape, operands[name].dtype)
+        for name, shape in shapes.items()
+        if operands[name] is not None
+    }
+    return not blaslt.declines(operands | one | {"a_transposed": False, "b_transposed": False})
+
+
+def _by_library(
+    target: Target, a: Quantized, b: Quantized, bounds: Array, dtype: Any, fast: bool, flip: bool
+) -> Array | None:
+    """Under one scale or none. With `flip`, the array of `b` was transposed to be a factor."""
+    stacked, scaled = b.data.ndim == 3, a.scale_inv is not None
+    step = target.arch.gemm_alignment if scaled else 1
+    shape = (len(a.data), *b.data.shape[-2:])
+    m, n, k = (round_up(size, step) for size in shape)
+    if 0 in shape or shape[0 if stacked else 2] % step:  # a shard's edge may cut a group's tile
+        return None
+    left, right = padded(a.data, (m, k)), padded(b.data, (*b.data.shape[:-2], n, k))
+    flip = not stacked or (flip and not scaled)
+    operands = blaslt.options(target, a.cast, b.cast, fast) | {
+        "a": left if stacked else left.T,
+        "b": right.mT if flip else right,
+        "a_scale_inv": a.scale_inv,
+        "b_scale_inv": b.scale_inv,
+        "out": ShapeDtypeStruct((m, n) if stacked else (len(bounds), m, n), dtype),
+        "a_transposed": not stacked,
+        "b_transposed": flip,
+    }
+    if not _serves(target, a, operands, [m, n, k]):
+        return None
+    if scaled and not stacked:
+        operands["transposes"] = ShapeDtypeStruct(((m + n) * k + _SCRATCH_ALIGNMENT,), jnp.uint8)
+    return ffi.call("grouped_gemm", bounds=bounds, **operands)["out"][..., : shape[0], : shape[1]]
 
 
 def _grouped_product(
@@ -18,25 +74,33 @@ def _grouped_product(
     casts: tuple[Cast, Cast],
     dtype: jnp.dtype,
     fast: bool,
+    flip: bool,
     a: Array,
     b: Array,
     bounds: Array,
     a_scale_inv: Array | None = None,
     b_scale_inv: Array | None = None,
 ) -> dict[str, Array]:
-    stacked = b.ndim == 3
+    target, stacked = shard.target, b.ndim == 3
     rows = a.shape[0 if stacked else 1]
-    if axes := shard.axes("m"):
+    if axes := shard.axes(["m"]):
         bounds = (bounds - lax.axis_index(axes) * rows).clip(0, rows)
     left, right = Quantized(a, a_scale_inv, casts[0]), Quantized(b, b_scale_inv, casts[1])
-    widen = widener(shard.target, *casts)
-    a, a_factor = widen(left)
-    b, b_factor = (jax.vmap(widen) if stacked else widen)(right)
-    out = grouped_gemm(*((a, b) if stacked else (a.T, b.T)), bounds, precision_for(left))
-    if a_factor is not None:
-        if stacked:
-            b_factor = b_factor[group_of_rows(bounds, rows).clip(max=len(b) - 1)]
-        out *= a_factor[0] * b_factor.reshape(-1, *[1] * (out.ndim - 1))
+    widen = widener(target, *casts)
+    (a, a_scale), (b, b_scale) = widen(left), (jax.vmap(widen) if stacked else widen)(right)
+    out = None
+    if casts[0].scaling > Scaling.CURRENT and target.native:  # the handler takes no block scales
+        wide = dtype if dtype == a.dtype else jnp.dtype(jnp.float32)
+        out = _by_library(target, Quantized(a), Quantized(b), bounds, wide, False, False)
+    elif blaslt.has_scaling(target, casts[0].scaling):
+        out = _by_library(target, left, right, bounds, dtype, fast, flip)
+    if out is None:
+        out = grouped_gemm(*((a, b) if stacked else (a.T, b.T)), bounds, precision_for(left))
+        if a_scale is not None:
+            each = (
+                b_scale[group_of_rows(bounds, rows).clip(max=len(b) - 1)] if stacked else b_scale[0]
+            )
+            out *= a_scale[0] * each
     return {"out": out.astype(dtype)}
 
 
@@ -46,24 +110,25 @@ def group_of_rows(bounds: Array, rows: int) -> Array:
 
 
 def grouped_product(
-    a: Quantized, b: Quantized, bounds: Array, dtype: jnp.dtype, fast: bool = False
+    a: Quantized, b: Quantized, bounds: Array, dtype: jnp.dtype, fast: bool, flip: bool = False
 ) -> Array:
     """Group i has the rows from bounds[i, 0] to bounds[i, 1]. In FP8 they are whole blocks.
 
     a[m, k] and b[groups, n, k], a stack with scales of its own for each group, give [m, n], with
-    zeros in the rows of no group. a[k, m] and b[n, m] give [groups, k, n].
+    zeros in the rows of no group. a[k, m] and b[n, m] give [groups, k, n]. `flip` is a hint that
+    an unquantized `b` is a transpose, which then need not be made.
     """
     stacked = b.data.ndim == 3
     labels = {"a": "m k", "b": "g n k"} if stacked else {"a": "k m", "b": "n m"}
     arrays: dict[str, Array | None] = {"a": a.data, "b": b.data, "bounds": bounds}
     whole: list[str] = []
     for name, x in (("a", a), ("b", b)):
-        if x.cast.scaling != Scaling.NONE:
+        if x.cast != PLAIN:
             *group, outer, inner = labels[name].split()
             rows, depth = x.data.shape[-2:]
             scales, cut = scales_labels(x.cast.scaling, {outer: rows}, {inner: depth})
             labels[f"{name}_scale_inv"] = " ".join([*group, scales])
             arrays[f"{name}_scale_inv"], whole = x.scale_inv, whole + cut
     labels["bounds"], out = f"g {WHOLE}", {"out": "m n" if stacked else "g k n"}
-    static = ((a.cast, b.cast), jnp.dtype(dtype), fast)
+    static = ((a.cast, b.cast), jnp.dtype(dtype), fast, flip)
     return partitioned(_grouped_product, static, arrays, labels, out, whole, summed=out)["out"]

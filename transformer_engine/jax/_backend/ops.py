@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from ...common._activations import Nonlinearity
 from ...common._formats import Cast, Scaling
-from . import reference
+from . import native, reference
 from .layout import WHOLE
 from .partition import Shard, partitioned
 from .quantized import Forms, Quantized, Request, labelled, scales_labels, scales_shape
@@ -46,7 +46,7 @@ def _produce_shard(
         else array.reshape(-1)
         for name, array in arrays.items()
     }
-    function = getattr(reference, op)
+    function = getattr(native if shard.target.native else reference, op)
     cast = request.cast
     if cast.scaling == Scaling.CURRENT and shard.axes():  # all shards need the same scale
         measure = Sink(shard.target, Request(plain=False, amax=True), None)

@@ -38,7 +38,7 @@ class _GroupedDense(Stage):
         kernel = self.kernel.astype(dtype) if quantizers.policy is None else self.kernel
         w = jax.vmap(lambda one: ops.quantize(one, *quantizers.want(WEIGHT, 1, training)))(kernel)
         b = jax.vmap(lambda one: by_columns(one, 1))(w)
-        y = grouped_product(by_rows(x, 1), b, self.bounds, dtype, quantizers.fast(0))
+        y = grouped_product(by_rows(x, 1), b, self.bounds, dtype, quantizers.fast(0), flip=True)
         w = w._replace(amax=None if w.amax is None else w.amax.max(0))
         return ops.quantize(y, *want), kept_for_backward(quantizers, x, w, x.columnwise is None)
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from ...common._arch import Arch
-from ...common._gemm_faults import Fault, Product, faults
+from ...common._gemm_faults import DECLINE, WIDE_BIAS, Fault, Product, faults, first_hit
+from ...common._mx_layouts import MxLayout
 from . import gemm_mx, native
 from .gemm_call import Call
 from .gemm_routes import ROUTES, Gemm
 from .gemm_tuning import Tuner
 
-_WIDE_BIAS, _DECLINE = "float32 bias", "Triton"  # the routes that make no new GEMM
 _REMEMBERED_SHAPES = 4096
 
 
@@ -33,7 +33,7 @@ class Library:
         return native.core.blas_version(*native.queue_of(self._device))
 
     @functools.cached_property
-    def _mx_layout(self) -> gemm_mx.Layout | None:
+    def _mx_layout(self) -> MxLayout | None:
         return gemm_mx.find_layout(self._device, self._arch)
 
     @functools.cached_property
@@ -47,9 +47,7 @@ class Library:
         inputs, out = (str(x.dtype).removeprefix("torch.") for x in (op.a, op.out))
         inputs = inputs if self._family == "none" else self._family
         product = Product(*op.sizes(), inputs, out, "none" if op.bias is None else out)
-        hits = [fault for fault in faults(self._arch, self._version) if fault.hits(product)]
-        # After a wide bias the table is not asked again, so that comes last.
-        return min(hits, key=lambda fault: fault.route == _WIDE_BIAS, default=None)
+        return first_hit(faults(self._arch, self._version), product)
 
     def run(self, *operands: Any) -> bool | None:
         """As a back end of gemm.py."""
@@ -71,9 +69,9 @@ class Library:
         layout = self._mx_layout if self._has_mx_layouts else None
         if self._has_mx_layouts and layout is None:
             raise native.core.Unsupported("no known layout of MX scales gives the right answer")
-        if fault and fault.route == _DECLINE:
+        if fault and fault.route == DECLINE:
             raise native.core.Unsupported(fault.problem)
-        if fault and fault.route == _WIDE_BIAS:
+        if fault and fault.route == WIDE_BIAS:
             op = op._replace(bias=op.bias.detach().float())
         elif fault:
             native.core.check_gemm(*op)  # before a route writes to `out`
@@ -81,7 +79,7 @@ class Library:
                 ROUTES[fault.route](op, self._gemm)
             return True
 
-        op, mx_mode = (layout.arrange(op), layout.mode) if layout else (op, 0)
+        op, mx_mode = (gemm_mx.arrange(layout, op), layout.mode) if layout else (op, 0)
         if self._tuned:
             self._tuner.run(op, mx_mode)
         else:

@@ -13,23 +13,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...common._formats import Scaling, ceil_div, round_up
+from ...common._formats import MX_ONE, Scaling, ceil_div
+from ...common._gemm_faults import MX_DEPTH, pieces
 from . import native
 from .gemm_call import Call
 
 Gemm = Callable[..., None]
 
-_PIECES = 4  # so a piece that has to be copied takes a quarter of the memory
-_STEP = 256  # pieces keep the alignment of the whole, and hold whole tiles and scale blocks
-_MX_BLOCK, _MX_DEPTH, _MX_ONE = 32, 128, 127
+_MX_BLOCK = 32
 _ALL = slice(None)
 
 
 def _pieces(op: Call, size: int) -> list[slice]:
-    if size <= _STEP or Scaling(op.a_scaling).family == "block":
+    if not (parts := pieces(size)) or Scaling(op.a_scaling).family == "block":
         raise native.core.Unsupported("it has a fault on this problem, which cannot be split")
-    length = round_up(ceil_div(size, _PIECES), _STEP)
-    return [slice(start, start + length) for start in range(0, size, length)]
+    return parts
 
 
 def _cut(tensor: Tensor | None, rows: slice, columns: slice) -> Tensor | None:
@@ -93,10 +91,10 @@ def _split_longest(op: Call, gemm: Gemm) -> None:
 def _pad_k(op: Call, gemm: Gemm) -> None:
     """For MX. The scales have room for the new blocks already, but it may hold NaNs."""
     k = op.sizes()[2]
-    a, b = (F.pad(data, (0, -k % _MX_DEPTH)) for data in (op.a, op.b))
+    a, b = (F.pad(data, (0, -k % MX_DEPTH)) for data in (op.a, op.b))
     a_scales, b_scales = op.a_scale_inv.clone(), op.b_scale_inv.clone()
     for scales in (a_scales, b_scales):
-        scales[:, ceil_div(k, _MX_BLOCK) :] = _MX_ONE
+        scales[:, ceil_div(k, _MX_BLOCK) :] = MX_ONE
     gemm(*op._replace(a=a, b=b, a_scale_inv=a_scales, b_scale_inv=b_scales))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...common._op_table import norm_teams
 from .._backend.device import compute_units
 from .operand import Operand
 from .run import Run
@@ -34,11 +35,8 @@ class Norm(Stage):
         return {**shapes, "residual": (-1, width)} if self.opens_skip else shapes
 
     def plan(self, step: Step) -> None:
-        # The backward kernel's teams: as many rows as the card holds in registers at once, in a
-        # multiple of 8. See csrc/kernels/norm_backward.cu.
-        held_bytes = (16 if self.centered else 32) << 10
-        per_unit = min(max(held_bytes // (step.width * step.setting.dtype.itemsize), 1), 128)
-        step.own = max(compute_units(step.setting.device) * per_unit // 8 * 8, 8)
+        row_bytes = step.width * step.setting.dtype.itemsize
+        step.own = norm_teams(row_bytes, self.centered, compute_units(step.setting.device))
 
     def forward(
         self, run: Run, step: Step, x: Operand, parameters: Sequence[Any]

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ....common._formats import Cast, Fp8, Scaling, round_up
+from ....common._formats import MX_ONE, Cast, Fp8, Scaling, round_up
 from ..quantized import Quantized
 
 # By the value of an `Fp8`.
 FP8_DTYPES = (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz, jnp.float8_e5m2fnuz)
-_EXPONENT, _MANTISSA, _MX_ONE, _MX_NAN = 0x7F800000, 0x7FFFFF, 127, 255
+_EXPONENT, _MANTISSA, _MX_NAN = 0x7F800000, 0x7FFFFF, 255
 
 
 def padded(matrix: Array, shape: tuple[int, ...], value: int = 0) -> Array:
@@ -40,7 +40,7 @@ def scale_from_amax(amax: Array, cast: Cast) -> Array:
 def _mx_exponent(amax: Array, format: Fp8) -> Array:
     """Of amax / format.max, rounded up. In integers, since XLA would multiply by 1 / format.max."""
     ratio = amax.view(jnp.int32) - np.float32(format.max).view(np.int32)
-    exponent = jnp.maximum(((ratio + _MANTISSA) >> 23) + _MX_ONE, 0)
+    exponent = jnp.maximum(((ratio + _MANTISSA) >> 23) + MX_ONE, 0)
     return jnp.where(jnp.isfinite(amax), exponent, jnp.where(jnp.isnan(amax), _MX_NAN, 254))
 
 
@@ -65,7 +65,7 @@ def quantize_blocks(x: Array, cast: Cast) -> tuple[Array, Array]:
     amax = largest(_in_blocks(x, cast.scaling), (1, 3))
     if cast.scaling >= Scaling.MX_1D:
         exponent = _mx_exponent(amax, cast.format)
-        inverse = _power_of_two(jnp.where(exponent == _MX_NAN, _MX_NAN, 2 * _MX_ONE - exponent))
+        inverse = _power_of_two(jnp.where(exponent == _MX_NAN, _MX_NAN, 2 * MX_ONE - exponent))
         # The scale of a block with an infinity is subnormal, and as zero it would make a NaN.
         scale = jnp.where(exponent == 0, 1.0, jnp.maximum(inverse, 2.0**-126))
         scale_inv = exponent.astype(jnp.uint8)
