@@ -31,8 +31,13 @@ def attended(
     slopes=None,
     softcap=0,
     sinks=None,
+    factors=1,
+    largest=None,
 ):
-    """Attend from [sq, h, d] to [skv, groups, d], and return [sq, h * d]."""
+    """Attend from [sq, h, d] to [skv, groups, d], and return [sq, h * d].
+
+    `factors` are those of dropout. Each head's largest score is appended to the list `largest`.
+    """
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = (torch.einsum("ihd,jhd->hij", q, k) + pre) * (scale or q.shape[-1] ** -0.5)
     if softcap:
@@ -41,9 +46,12 @@ def attended(
     behind += len(k) - len(q) if bottom_right else 0
     scores = scores + post - (0 if slopes is None else slopes[:, None, None] * behind.abs())
     visible = ((behind <= window[0]) | (window[0] < 0)) & ((-behind <= window[1]) | (window[1] < 0))
-    weights = scores.exp() * (visible if hidden is None else visible & ~hidden)
+    scores = scores.masked_fill(~visible if hidden is None else ~visible | hidden, -torch.inf)
+    if largest is not None and scores.numel():
+        largest.append(scores.detach().amax((1, 2)))
+    weights = scores.exp()
     total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
-    return torch.einsum("hij,jhd->ihd", weights / total.where(total > 0, 1), v).flatten(1)
+    return torch.einsum("hij,jhd->ihd", weights / total.where(total > 0, 1) * factors, v).flatten(1)
 
 
 def exact(*tensors):

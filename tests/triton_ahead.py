@@ -16,6 +16,9 @@ from triton.runtime import driver
 
 from transformer_engine.common._formats import PLAIN, Fp8, Scaling, scale_shape
 from transformer_engine.pytorch._backend import triton_gemm, triton_norm
+from transformer_engine.pytorch._backend.flash import launch as flash
+from transformer_engine.pytorch._backend.flash.ops import Problem
+from transformer_engine.pytorch._backend.reference.scaling import FP8_DTYPES
 from transformer_engine.pytorch._backend.triton_launch import Launch
 
 ROWS = 1 << 12
@@ -99,3 +102,53 @@ def norm_launches(arch, n, memory, dtype=torch.bfloat16, centered=True, residual
         triton_norm.plan_forward(forward, arch)[0]
         + triton_norm.plan_backward(backward, arch)[0][:2]
     )
+
+
+def attention_launches(
+    arch, dtype=torch.bfloat16, sizes=(128, 128), layout="batched", queries=1024, extras=(),
+    memory="aligned",
+):  # fmt: skip
+    """The forward kernel and then the backward ones. `layout` may be "packed", "order" or "paged"."""
+
+    def integers(*shape):
+        return empty(shape, torch.int32, memory)
+
+    def extra(name, shape, dtype):
+        return empty(shape, dtype, memory) if name in extras else None
+
+    batch, keys, fp8 = 1 if layout == "packed" else 2, 1024, "fp8" in extras
+    stored = FP8_DTYPES[Fp8.E4M3.in_flavour(arch.fp8)] if fp8 else dtype
+    q = empty((batch, queries, 16, sizes[0]), stored, memory)
+    k, v = (empty((batch, keys, 4, size), stored, memory) for size in sizes)
+    out = empty((batch, queries, 16, sizes[1]), dtype, memory)
+    if layout == "paged":
+        k, v = (x.view(-1, 16, *x.shape[2:]) for x in (k, v))
+    elif fp8 and layout == "batched":
+        v = v.view(4, -1, batch, keys).permute(2, 3, 0, 1)
+    spans = integers(2, 2) if layout in ("packed", "paged") else None
+    order = integers(2, keys + 1) if layout == "order" else None
+    bias = extra("bias", (1, 16, queries, keys), dtype)
+    problem = Problem(
+        q, k, v, spans, spans, order, order, integers(2, 64) if layout == "paged" else None,
+        bias, extra("alibi", (1, 16, 1, 1), torch.float32),
+        extra("mask", (2, 1, queries, keys), torch.bool), extra("dropout", (ROWS,), torch.int32),
+        layout == "packed", queries, -1, 0, True, 0.1, 50.0 * ("softcap" in extras), False,
+        0.1 * ("dropout" in extras),
+    )  # fmt: skip
+    rows = empty((batch, 16, queries), torch.float32, memory)
+    peaks, sinks = None if bias is None else rows, extra("sinks", (16,), torch.float32)
+    scales = [rows if fp8 else None] * 3
+    launches = list(flash.forward(arch, out, rows, peaks, None, sinks, *scales, *problem))
+    if not fp8 and layout != "paged":
+        dbias = extra("bias", (1, 16, queries, keys), torch.float32)
+        results = (q, k, v, dbias, None, None, rows)
+        launches += flash.backward(arch, *results, out, out, rows, peaks, False, *problem)
+    return launches
+
+
+def location_launches(arch):
+    """The kernels that find each sequence's tokens."""
+    table, out = empty((2, 1025), torch.int32, "aligned"), empty((ROWS,), torch.bfloat16, "aligned")
+    padding = empty((2, 1024), torch.bool, "aligned")
+    spans = flash.spans(arch, table, out, table[0], table[1], 1024, 100)
+    return [*spans, *flash.order(arch, table, padding)]

@@ -6,7 +6,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
+
+
+def why_not_on(device: torch.device) -> str:
+    """Why the kernels cannot run on a device; empty if they can."""
+    # Triton's own functions, such as this one, are made for one mode when it is imported.
+    if device.type == "cuda" or (
+        device.type == "cpu" and not isinstance(tl.sum, triton.JITFunction)
+    ):
+        return ""
+    return (
+        f"the tensors are on {device}, but Triton needs a GPU, "
+        "or the CPU with TRITON_INTERPRET=1 set before it is imported"
+    )
 
 
 def is_ragged(sizes: Iterable[int], tensors: Iterable[torch.Tensor | None]) -> bool:
@@ -21,15 +35,16 @@ def is_ragged(sizes: Iterable[int], tensors: Iterable[torch.Tensor | None]) -> b
 class Launch(NamedTuple):
     kernel: Any
     programs: int
-    arguments: Sequence[Any]  # the first is a tensor
+    arguments: Sequence[Any]
     constants: dict[str, Any]  # with the compiler's options
 
-    def run(self) -> None:
-        """On the current stream of the tensors' device, or under the interpreter for the CPU."""
+    def run(self, device: torch.device | None = None) -> None:
+        """On the current stream of `device`, by default that of the first argument."""
         if not self.programs:
             return
-        first, arguments = self.arguments[0], self.arguments
-        if first.is_cpu:  # with NumPy 2.4, the interpreter of Triton 3.6 loops only to a constant
+        arguments = self.arguments
+        device = arguments[0].device if device is None else device
+        if device.type == "cpu":  # with NumPy 2.4, Triton 3.6 interprets loops only to a constant
             arguments = [tl.constexpr(a) if isinstance(a, int) else a for a in arguments]
-        with torch.cuda.device(first.get_device()):  # does nothing for the CPU
+        with torch.cuda.device(-1 if device.type == "cpu" else device):
             self.kernel[(self.programs,)](*arguments, **self.constants)

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from ...common._arch import Arch
 from ...common._formats import Scaling, ceil_div
@@ -16,7 +14,7 @@ from . import report
 from . import triton_norm_kernel as kernels
 from .device import arch_of
 from .dispatch import ops_on
-from .triton_launch import Launch, is_ragged
+from .triton_launch import Launch, is_ragged, why_not_on
 from .triton_norm_checks import check_operands, require
 
 _LEAST_HELD, _MOST_HELD = 2048, 8192  # values that a program keeps in registers
@@ -88,19 +86,6 @@ def plan_backward(operands: tuple[Any, ...], arch: Arch) -> Plan:
     arguments = (dy, x, residual, gamma, mean, rstd, out, *sums, m, n, turns, float(zero_centered))
     launch = Launch(kernels.backward_kernel, programs, arguments, tile)
     return [launch, *(_sum_columns(s, programs, g, arch) for s, g in zip(sums, grads))], out
-
-
-def why_not_on(device: torch.device) -> str:
-    """Why the kernels cannot run on a device; empty if they can."""
-    # Triton's own functions, such as this one, are made for one mode when it is imported.
-    if device.type == "cuda" or (
-        device.type == "cpu" and not isinstance(tl.sum, triton.JITFunction)
-    ):
-        return ""
-    return (
-        f"the tensors are on {device}, but Triton needs a GPU, "
-        "or the CPU with TRITON_INTERPRET=1 set before it is imported"
-    )
 
 
 def _run(plan: Planner, operands: tuple[Any, ...]) -> None:

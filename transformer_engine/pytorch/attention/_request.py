@@ -98,6 +98,7 @@ class Request:
     max_logit: bool = False
     given_slopes: bool = False  # they are the caller's, not the default ones
     problem: Problem | None = None  # what _vendor.py has worked out, for its next library
+    fp8: bool = False  # in the forward pass
 
 
 def longest_of(side: Side, tokens: int) -> int:

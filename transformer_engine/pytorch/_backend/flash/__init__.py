@@ -1,0 +1,1 @@
+"""Flash attention in Triton. Only `ops` and `call` can be imported without Triton."""

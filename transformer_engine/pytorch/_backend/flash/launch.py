@@ -1,0 +1,156 @@
+"""The launches behind each of the flash ops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ....common._arch import Arch
+from ....common._formats import ceil_div
+from ..device import arch_of
+from ..triton_launch import Launch, why_not_on
+from . import shapes
+from .backward import Saved, keys_kernel, queries_kernel
+from .forward import forward_kernel
+from .ops import Problem
+from .scores import Grid, Rule
+from .tiles import Side, View, order_kernel, spans_kernel
+
+__all__ = ["PLANS", "run", "why_not_on"]
+
+_NO_LIMIT = 1 << 30
+_NEAR = (1 << 31) // 512  # the longest stride whose offsets within a tile fit in 32 bits
+_FEW_QUERIES = 16
+_ = tl.constexpr
+
+
+def _strides(x: Tensor) -> list[int]:
+    return [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride())]
+
+
+def _view(x: Tensor | None) -> View | None:
+    if x is None:
+        return None
+    sequence, token, head, value = _strides(x)
+    reach = tl.int32 if max(token, value) < _NEAR else tl.int64
+    unit, size = 16 // x.element_size(), x.shape[3]
+    if (sequence | token | head) % unit:
+        unit = 1
+    outer = (sequence // unit, token // unit, head // unit)
+    return View(x, *outer, value, _(unit), _(size), _(shapes.width_of(size)), _(reach))
+
+
+def _grid(x: Tensor | None) -> Grid | None:
+    if x is None:
+        return None
+    return Grid(x.view(torch.uint8) if x.dtype == torch.bool else x, *_strides(x))
+
+
+def _side(
+    x: Tensor, packed: bool, spans: Tensor | None, order: Tensor | None, pages: Tensor | None
+) -> Side:
+    tokens, table = x.shape[1], order if pages is None else pages
+    page_size = 0 if pages is None or pages.shape[1] == 1 else tokens
+    stride = 0 if table is None else _strides(table)[0]
+    return Side(tokens, _(packed and pages is None), spans, order, pages, stride, _(page_size))
+
+
+def _rule(p: Problem, arch: Arch) -> Rule:
+    left, right = (side if 0 <= side < _NO_LIMIT else _NO_LIMIT for side in (p.left, p.right))
+    plain = p.scale > 0 and not p.softcap and p.bias is None and p.slopes is None
+    return Rule(
+        queries=_side(p.q, p.packed, p.query_spans, p.query_order, None),
+        keys=_side(p.k, p.packed, p.key_spans, p.key_order, p.pages),
+        heads=p.q.shape[2],
+        group=p.q.shape[2] // p.k.shape[2],
+        left=left,
+        right=right,
+        bottom_right=_(int(p.bottom_right)),
+        scale=p.scale,
+        plain=_(plain),
+        softcap=p.softcap or None,
+        bias=_grid(p.bias),
+        slopes=_grid(p.slopes),
+        hidden=_grid(p.hidden),
+        bias_first=_(p.bias_first),
+        seeds=p.seeds,
+        threshold=round(p.dropout * (1 << 24)),
+        gain=1 / (1 - p.dropout) if p.dropout < 1 else 0.0,
+        # Three TF32 products are as good as float32. AMD's cards multiply that directly.
+        precision=_("tf32x3" if arch.platform == "cuda" and p.q.element_size() == 4 else "ieee"),
+    )
+
+
+def _launch(
+    kernel: Any, arguments: list[Any], p: Problem, rows: int, heads: int, constants: dict[str, Any]
+) -> Launch:
+    """One program for each head and tile of `rows`; see `tiles.find_work`."""
+    sequences, held = p.sequences, constants["HELD"]
+    packed = p.packed and (kernel is not keys_kernel or p.pages is None)
+    slots = rows // held + sequences if packed else ceil_div(rows, held)
+    programs = slots * heads * (1 if packed else sequences)
+    return Launch(kernel, programs, [*arguments, sequences, slots], constants)
+
+
+def spans(
+    arch: Arch, spans: Tensor, out: Tensor, offsets: Tensor, starts: Tensor | None, *limits: int
+) -> Iterator[Launch]:
+    bounds = [None if x is None else x.contiguous() for x in (offsets, starts)]
+    arguments = [spans, *bounds, spans.shape[0], *limits, out, out.numel()]
+    yield Launch(spans_kernel, 1, arguments, {"STEP": 256})
+
+
+def order(arch: Arch, order: Tensor, padding: Tensor) -> Iterator[Launch]:
+    arguments = [order, padding.view(torch.uint8), *_strides(padding), order.shape[1] - 1]
+    yield Launch(order_kernel, order.shape[0], arguments, {"STEP": 1024})
+
+
+def forward(arch: Arch, out: Tensor, *operands: Any) -> Iterator[Launch]:
+    statistics, sinks, scales, p = operands[:3], operands[3], operands[4:7], Problem(*operands[7:])
+    rule = _rule(p, arch)
+    pack = rule.group if p.longest <= _FEW_QUERIES else 1
+    constants = shapes.constants("forward", p, arch, p.longest * pack) | {"PACK": pack}
+    views = [_view(x) for x in (out, p.q, p.k, p.v)]
+    arguments = [*statistics, *views, sinks, None if scales[0] is None else scales, rule]
+    yield _launch(forward_kernel, arguments, p, p.q.shape[1] * pack, rule.heads // pack, constants)
+
+
+def backward(arch: Arch, *operands: Any) -> Iterator[Launch]:
+    """A `dbias` that broadcasts is added to. The sums are the same gradient, or that of ALiBi's
+    slopes, as [sequences, heads, queries, 1] and [sequences, heads, 1, keys].
+    """
+    dq, dk, dv, dbias, query_sums, key_sums, deltas = operands[:7]
+    dout, out, log_sums, peaks, deterministic = operands[7:12]
+    p = Problem(*operands[12:])
+    rule = _rule(p, arch)
+    views = (_view(p.q), _view(p.k), _view(p.v), _view(dout))
+    saved = Saved(*views, log_sums, peaks, deltas, _(peaks is not None))
+
+    sharers = 1 if dbias is None else p.sequences * rule.heads // dbias.shape[:2].numel()
+    constants = shapes.constants("queries", p, arch) | {"SHARED": sharers > 1}
+    for turn in range(sharers) if deterministic and sharers > 1 else (-1,):
+        arguments = [_view(dq), _view(out), saved, _grid(dbias), _grid(query_sums), rule, turn]
+        yield _launch(queries_kernel, arguments, p, p.q.shape[1], rule.heads, constants)
+
+    jobs = [(dk, dv, key_sums)]
+    if shapes.splits_keys_kernel(p):
+        jobs = [(dk, None, key_sums), (None, dv, None)]
+    parts, constants = (p.q if dk is None else dk).shape[2], shapes.constants("keys", p, arch)
+    for dk, dv, sums in jobs:
+        if dk is not None or dv is not None or sums is not None:
+            arguments = [_view(dk), _view(dv), saved, _grid(sums), rule, rule.heads // parts]
+            keys = p.k.shape[1] * (1 if p.pages is None else p.pages.shape[1])
+            yield _launch(keys_kernel, arguments, p, keys, parts, constants)
+
+
+PLANS = {"spans": spans, "order": order, "forward": forward, "backward": backward}
+
+
+def run(name: str, operands: tuple[Any, ...]) -> None:
+    device = operands[0].device
+    for launch in PLANS[name](arch_of(device), *operands):
+        launch.run(device)

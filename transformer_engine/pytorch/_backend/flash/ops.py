@@ -1,0 +1,109 @@
+"""The flash kernels as ops that write to their operands: direct, or traced by `torch.compile`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import types
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..device import arch_of
+from ..library import LIBRARY
+from ..memory import PLAIN_TYPES
+
+
+class Problem(NamedTuple):
+    """What both passes read. `tiles.Side` and `scores.Rule` say what the fields mean."""
+
+    q: Tensor  # [sequences, tokens, heads, size], with one "sequence" if packed
+    k: Tensor  # likewise, or [pages, page size, heads, size]
+    v: Tensor
+    query_spans: Tensor | None
+    key_spans: Tensor | None
+    query_order: Tensor | None
+    key_order: Tensor | None
+    pages: Tensor | None
+    bias: Tensor | None  # these three have four dimensions, and broadcast to the scores
+    slopes: Tensor | None
+    hidden: Tensor | None
+    seeds: Tensor | None
+    packed: bool
+    longest: int  # of the queries; a speed hint
+    left: int  # -1 is no limit
+    right: int
+    bottom_right: bool
+    scale: float
+    softcap: float
+    bias_first: bool
+    dropout: float
+
+    @property
+    def sequences(self) -> int:
+        spans = self.query_spans
+        return spans.shape[0] if self.packed and spans is not None else self.q.shape[0]
+
+
+_TYPES = {"Tensor": "Tensor", "Tensor | None": "Tensor?", "int": "SymInt"}
+_PROBLEM = ", ".join(
+    f"{_TYPES.get(kind.__forward_arg__, kind.__forward_arg__)} {name}"
+    for name, kind in Problem.__annotations__.items()
+)
+_SCHEMAS = {
+    "spans": "Tensor(a!) spans, Tensor(b!) out, Tensor offsets, Tensor? starts, SymInt tokens, "
+    "SymInt longest",
+    "order": "Tensor(a!) order, Tensor padding",
+    "forward": "Tensor(a!) out, Tensor(b!) log_sums, Tensor(c!)? peaks, Tensor(d!)? largest, "
+    f"Tensor? sinks, Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, {_PROBLEM}",
+    "backward": "Tensor(a!) dq, Tensor(b!)? dk, Tensor(c!)? dv, Tensor(d!)? dbias, "
+    "Tensor(e!)? query_sums, Tensor(f!)? key_sums, Tensor(g!) deltas, Tensor dout, Tensor out, "
+    f"Tensor log_sums, Tensor? peaks, bool deterministic, {_PROBLEM}",
+}
+
+
+@functools.cache
+def _launcher() -> Any:
+    """Importing Triton takes a while, and it may be absent."""
+    return importlib.import_module(f"{__package__}.launch")
+
+
+def why_absent(device: torch.device) -> str:
+    """Why the kernels cannot run on a device; empty if they can."""
+    if device.type != "cuda" and os.getenv("TRITON_INTERPRET") != "1":
+        return "it needs a GPU, or the CPU with TRITON_INTERPRET=1"
+    return _why_not_loaded(device)
+
+
+@functools.cache
+def _why_not_loaded(device: torch.device) -> str:
+    try:
+        arch_of(device)
+        return str(_launcher().why_not_on(device))
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    except ValueError as error:  # a card that the table lacks can still use PyTorch's attention
+        return str(error)
+
+
+def _run(name: str, *operands: Any) -> None:
+    _launcher().run(name, operands)
+
+
+def _register(name: str, schema: str) -> Any:
+    LIBRARY.define(f"flash_{name}({schema}) -> ()")
+    LIBRARY.impl(f"flash_{name}", functools.partial(_run, name), "CompositeExplicitAutograd")
+    LIBRARY.impl(f"flash_{name}", lambda *operands: None, "Meta")
+    return getattr(torch.ops.transformer_engine, f"flash_{name}").default
+
+
+_traced = types.ModuleType(f"{__name__}.traced")
+vars(_traced).update({name: _register(name, schema) for name, schema in _SCHEMAS.items()})
+_direct = types.SimpleNamespace(**{name: functools.partial(_run, name) for name in _SCHEMAS})
+
+
+def flash_ops(tensor: Tensor) -> Any:
+    traced = torch.compiler.is_compiling() or type(tensor) not in PLAIN_TYPES or tensor.is_meta
+    return _traced if traced else _direct

@@ -1,0 +1,103 @@
+"""Attention by our own flash kernels, which take every option in memory linear in the length."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backend import report
+from .._backend.flash.ops import why_absent
+from .._tracing import assume_constant
+from . import _fp8
+from ._dense import Result
+from ._request import Request, Side, wants_determinism
+from ._triton_function import Call, FlashAttention
+
+_WIDEST_HEAD = 256
+_MOST_TOKENS = 1 << 30  # places and windows are added in 32 bits
+
+assume_constant(why_absent, wants_determinism)
+
+
+def decline(q: Tensor, k: Tensor, v: Tensor, request: Request) -> str | None:
+    if reason := why_absent(q.device):
+        return reason
+    if max(q.shape[-1], v.shape[-1]) > _WIDEST_HEAD:
+        return f"its head sizes end at {_WIDEST_HEAD}"
+    if (
+        q.numel() == 0
+        or k.numel() == 0
+        or request.keys.longest == 0
+        or request.queries.longest == 0
+    ):
+        return "there are no tokens"
+    if max(*q.shape[:-2], *k.shape[:-2]) >= _MOST_TOKENS:
+        return "it counts tokens in 30 bits"
+    if request.keys.pages is not None:
+        if request.keys.padding is not None:
+            return "it takes no padding mask for a cache"
+        if (k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
+            return "it has no gradient for a cache"
+    return None
+
+
+def _longest(x: Tensor, side: Side, qkv_format: str) -> int:
+    if side.pages is not None:
+        assert side.longest is not None
+        return min(side.longest, side.pages.shape[1] * x.shape[1])
+    if qkv_format == "thd" and side.longest is not None:
+        return side.longest
+    return x.shape[1 if qkv_format == "bshd" else 0]
+
+
+def _bounds(side: Side, qkv_format: str) -> list[Tensor | None]:
+    if side.padding is not None:
+        return [side.padding[:, 0, 0], None, None]
+    packed = qkv_format == "thd" and side.pages is None
+    return [None, side.offsets, side.starts if packed else None]
+
+
+def _with_four_dimensions(x: Tensor | None) -> Tensor | None:
+    return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
+
+
+def _seeds(q: Tensor, qkv_format: str) -> Tensor:
+    """One from PyTorch's generator for each row of scores, so graphs and recomputation just work."""
+    rows = q.numel() // q.shape[-1]
+    return torch.randint(-(1 << 31), (1 << 31) - 1, (rows,), dtype=torch.int32, device=q.device)
+
+
+def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
+    if not torch.compiler.is_compiling():
+        report.note("attention", "triton-fp8" if request.fp8 else "triton")
+    dtype, layout, queries, keys = q.dtype, request.qkv_format, request.queries, request.keys
+    if q.is_cpu and dtype == torch.bfloat16:  # Triton's interpreter has no such arithmetic
+        q, k, v = q.float(), k.float(), v.float()
+    if request.fp8:
+        q, k, v = _fp8.without_padding(q, k, v, request)
+    longest = _longest(q, queries, layout), _longest(k, keys, layout)
+    same_sides = (
+        keys.pages is None
+        and (queries.padding is keys.padding and queries.offsets is keys.offsets)
+        and (queries.starts is keys.starts and q.shape[0] == k.shape[0])
+        and longest[0] == longest[1]
+    )
+    band = (int(request.left), int(request.right), bool(request.bottom_right))
+    scaling = (float(request.scale), float(request.softcap), request.bias_type == "pre_scale_bias")
+    options = (*band, *scaling, float(request.dropout))
+    flags = (bool(same_sides), request.max_logit, wants_determinism(), request.fp8)
+    slopes = None if request.slopes is None else request.slopes[..., None, None]
+    tensors: list[Any] = [
+        _with_four_dimensions(request.bias),
+        _with_four_dimensions(slopes),
+        request.sinks,
+        keys.pages,
+        _with_four_dimensions(request.hidden),
+        _seeds(q, layout) if request.dropout > 0 else None,
+        *_bounds(queries, layout),
+        *([None] * 3 if same_sides else _bounds(keys, layout)),
+    ]
+    out, largest = FlashAttention.apply(Call(layout, longest, options, *flags), q, k, v, *tensors)
+    return out.flatten(-2).to(dtype), None if largest is None else largest.to(dtype)

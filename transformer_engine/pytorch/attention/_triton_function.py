@@ -1,0 +1,160 @@
+"""The autograd function over our flash kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._backend.flash.ops import Problem, flash_ops
+from . import _fp8
+
+_ENOUGH_KEYS = 1 << 16  # over all heads and sequences, to fill a card
+
+
+class Call(NamedTuple):
+    """The arguments that are no tensors."""
+
+    qkv_format: str
+    longest: tuple[int, int]  # the most queries, and keys, that a sequence may have
+    options: tuple[Any, ...]  # the fields of a Problem from `left` on
+    same_sides: bool  # the keys are padded as the queries are
+    max_logit: bool
+    deterministic: bool
+    fp8: bool
+
+    def batched(self, x: Any) -> Any:
+        """As [sequences, tokens, heads, size]."""
+        if x is None or self.qkv_format == "bshd":
+            return x
+        return x[None] if self.qkv_format == "thd" else x.transpose(0, 1)
+
+    def problem(self, q: Tensor, k: Tensor, v: Tensor, *tensors: Any) -> Problem:
+        """`tensors` are the other ones of a Problem."""
+        if tensors[4] is None:  # a cache has a layout of its own
+            k, v = self.batched(k), self.batched(v)
+        sizes: Any = (self.qkv_format == "thd", self.longest[0])
+        return Problem(self.batched(q), k, v, *tensors, *sizes, *self.options)
+
+
+def _locate(out: Tensor, tokens: int, longest: int, padding: Any, offsets: Any, starts: Any) -> Any:
+    """One side's spans and order."""
+    if padding is not None:
+        order = out.new_empty((padding.shape[0], longest + 1), dtype=torch.int32)
+        flash_ops(out).order(order, padding)
+        return None, order
+    if offsets is not None:
+        spans = out.new_empty((offsets.shape[0] - 1, 2), dtype=torch.int32)
+        flash_ops(out).spans(spans, out, offsets, starts, tokens, longest)
+        return spans, None
+    return None, None
+
+
+def _room(like: Tensor, shape: Any, ragged: bool, dtype: torch.dtype | None = None) -> Tensor:
+    """No kernel writes to padding."""
+    return (like.new_zeros if ragged else like.new_empty)(shape, dtype=dtype)
+
+
+def _parts(problem: Problem) -> int:
+    """The heads of dk and dv. Where the key heads are too few, their groups are summed in parts."""
+    sequences, keys, groups, _ = problem.k.shape
+    group, share = problem.q.shape[2] // groups, 1
+    for parts in range(2, group + 1):
+        if group % parts == 0 and sequences * keys * groups * share < _ENOUGH_KEYS:
+            share = parts
+    return groups * share
+
+
+def _bias_gradients(call: Call, problem: Problem, wanted: Any) -> list[Tensor | None]:
+    """Room for the gradient of the bias or the slopes: whole, for each query or for each key."""
+    room: list[Tensor | None] = [None] * 3
+    if wanted is not None:
+        outer = (problem.sequences, problem.q.shape[2])
+        if wanted.shape[3] == 1:
+            room[1] = wanted.new_zeros((*outer, call.longest[0], 1), dtype=torch.float32)
+        elif wanted.shape[2] == 1:
+            room[2] = wanted.new_zeros((*outer, 1, call.longest[1]), dtype=torch.float32)
+        else:
+            shared = tuple(wanted.shape[:2]) != outer
+            room[0] = wanted.new_zeros(wanted.shape, dtype=torch.float32 if shared else None)
+    return room
+
+
+def _sink_gradient(sinks: Tensor, log_sums: Tensor, peaks: Any, deltas: Tensor) -> Tensor:
+    logits = sinks.float()[:, None] if peaks is None else sinks.float()[:, None] - peaks
+    weights = torch.exp2(logits / math.log(2) - log_sums)
+    return -(weights * deltas).sum((0, 2)).to(sinks.dtype)
+
+
+class FlashAttention(torch.autograd.Function):
+    """`bounds` are the padding mask, the offsets and the starts of the queries, then of the keys."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: Call, q: Tensor, k: Tensor, v: Tensor, bias: Any, slopes: Any, sinks: Any,
+        pages: Any, hidden: Any, seeds: Any, *bounds: Any,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        ragged = bounds[0] is not None or bounds[1] is not None
+        out = _room(q, (*q.shape[:-1], v.shape[-1]), ragged)
+        queries = keys = _locate(out, q.shape[0], call.longest[0], *bounds[:3])
+        if not call.same_sides:
+            keys = _locate(out, k.shape[0], call.longest[1], *bounds[3:])
+        tensors = (queries[0], keys[0], queries[1], keys[1], pages, bias, slopes, hidden, seeds)
+        scales: Any = (None,) * 3
+        operands = stored = (q, k, v)
+        if call.fp8:
+            # Matrix instructions want V by columns, whose loads are only aligned in whole rows.
+            ctx.by_columns = call.qkv_format if keys[1] is None and bounds[5] is None else None
+            stored, scales, operands = _fp8.quantize(q, k, v, ctx.by_columns)
+            ctx.shapes = (q.shape, k.shape, v.shape)
+        problem = call.problem(*operands, *tensors)
+
+        sequences, tokens, heads, _ = problem.q.shape
+        rows = (sequences, heads, tokens)
+        log_sums = q.new_empty(rows, dtype=torch.float32)
+        if sinks is not None:  # their gradient is a sum over all rows
+            log_sums.fill_(math.inf)
+        peaks = None if bias is None else torch.zeros_like(log_sums)
+        largest = torch.full_like(log_sums, -math.inf) if call.max_logit else None
+        flash_ops(q).forward(call.batched(out), log_sums, peaks, largest, sinks, *scales, *problem)
+
+        ctx.call = call
+        ctx.save_for_backward(*stored, *scales, out, log_sums, peaks, sinks, *tensors)
+        if largest is not None:
+            largest = largest.amax((0, 2)).to(q.dtype)
+            ctx.mark_non_differentiable(largest)
+        return out, largest
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        call, saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
+        (q, k, v), (out, log_sums, peaks, sinks) = saved[:3], saved[6:10]
+        if call.fp8:  # the gradient of what was computed, so that the weights still sum to 1
+            q, k, v = _fp8.dequantize(saved[:3], saved[3:6], ctx.shapes, ctx.by_columns, out.dtype)
+        problem = call.problem(q, k, v, *saved[10:])
+        ragged = any(table is not None for table in saved[10:14])
+
+        dq, dk, dv = _room(q, q.shape, ragged), None, None
+        if needs[2] or needs[3]:
+            parts = _parts(problem)
+            dtype = None if parts == k.shape[-2] else torch.float32
+            dk, dv = (_room(x, (*x.shape[:-2], parts, x.shape[-1]), ragged, dtype) for x in (k, v))
+        wanted = problem.bias if needs[4] else problem.slopes if needs[5] else None
+        dbias = _bias_gradients(call, problem, wanted)
+        deltas = _room(log_sums, log_sums.shape, sinks is not None)
+        results = [call.batched(x) for x in (dq, dk, dv)]
+        given = (call.batched(dout), call.batched(out), log_sums, peaks, call.deterministic)
+        flash_ops(out).backward(*results, *dbias, deltas, *given, *problem)
+
+        if dk is not None and dv is not None and dk.shape != k.shape:
+            dk, dv = (x.unflatten(-2, (k.shape[-2], -1)).sum(-2).to(k.dtype) for x in (dk, dv))
+        added: list[Tensor | None] = [None, None]
+        for room in dbias:
+            if room is not None and wanted is not None:
+                added[0 if needs[4] else 1] = room.sum_to_size(wanted.shape).to(wanted.dtype)
+        dsinks = _sink_gradient(sinks, log_sums, peaks, deltas) if needs[6] else None
+        return None, dq, dk, dv, *added, dsinks, *(None,) * 9
