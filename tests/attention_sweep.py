@@ -1,31 +1,18 @@
-"""Random mixes of attention's options, against the definition in float64.
-
-Usage: attention_sweep.py FIRST_SEED COUNT. It runs our Triton kernels, on a GPU or else under
-TRITON_INTERPRET=1.
-"""
+"""Random mixes of attention's options, against the definition in float64."""
 
 import itertools
 import random
-import sys
 import warnings
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from attention_formulas import attended, exact
+from triton_attention import DEVICE
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch._selftest.attention import TOLERANCES
 from transformer_engine.pytorch._selftest.check import relative_error
-from transformer_engine.pytorch.attention import _backends
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def only(name):
-    chosen = tuple(each for each in _backends.BACKENDS if each.name == name)
-    assert chosen
-    return mock.patch.object(_backends, "BACKENDS", chosen)
 
 
 def draw(seed, **fixed):
@@ -250,17 +237,3 @@ def check(case):
         assert error <= TOLERANCES[case.dtype], f"{name} is off by {error:.1e} in {case}"
     if case.max_logit:
         torch.testing.assert_close(largest.cpu().double(), want_largest, rtol=0.01, atol=0.01)
-
-
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    failures = 0
-    for seed in range(first, first + count):
-        try:
-            with only("triton"):
-                check(draw(seed))
-        except Exception as error:
-            failures += 1
-            print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
-    print(f"{count - failures} of {count} mixes agree")
-    sys.exit(bool(failures))

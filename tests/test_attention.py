@@ -8,7 +8,6 @@ import torch
 from attention_formulas import assert_same_function, attended, exact
 
 import transformer_engine.pytorch as te
-from transformer_engine.common import recipe
 from transformer_engine.pytorch.attention import _backends, _sdpa
 
 B, H, G, D = 3, 4, 2, 16
@@ -353,7 +352,8 @@ def test_reports_its_back_end(device):
     attention(device)(*operands(device))
     attention(device, softcap=1.0)(*operands(device))
     used = te.backends_used()["attention"]
-    assert "unfused" in used and any(name.startswith("sdpa") for name in used)
+    assert ("unfused" if device == "cpu" else "triton") in used
+    assert device != "cpu" or any(name.startswith("sdpa") for name in used)
 
 
 def flags(*shape, device="cpu"):
@@ -394,7 +394,6 @@ PACKED = {
         ({**PACKED, "cu_seqlens_q": integers([0, 10])}, ValueError, "at most 9"),
         ({**PACKED, "cu_seqlens_q": integers([0, 9]), "max_seqlen_q": 8}, ValueError, "max_seqlen"),
         ({"score_mod": print}, NotImplementedError, "score_mod"),
-        ({"fp8_output": True}, NotImplementedError, "fp8_output"),
         ({"thd_attention_policies": []}, NotImplementedError, "thd_attention_policies"),
     ],
 )
@@ -417,9 +416,3 @@ def test_call_errors(change, error, message):
 def test_constructor_errors(options, error):
     with pytest.raises(error, match=next(iter(options))):
         te.DotProductAttention(H, D, **options)
-
-
-def test_fp8_attention_is_refused(device):
-    fp8 = te.autocast(recipe=recipe.DelayedScaling(fp8_dpa=True))
-    with pytest.raises(NotImplementedError, match="fp8_dpa"), fp8:
-        attention(device)(*operands(device))

@@ -57,7 +57,7 @@ def test_an_architecture_needs_no_framework(tmp_path, name, expected):
     assert (
         tuple(facts[key] for key in ("wave_size", "fp8", "mxfp8", "workspace_mib")) == expected[:4]
     )
-    assert facts["attention"] == [*expected[4], "sdpa", "unfused"]
+    assert facts["attention"] == [*expected[4], "triton", "sdpa", "unfused"]
     assert "PyTorch cannot be imported" in facts["features"]["attention.sdpa"]["reason"]
 
 

@@ -10,7 +10,17 @@ from collections.abc import Sequence
 from ._checks import switch
 
 # Best first, as BACKENDS in pytorch/attention/_backends.py. `info` reads this without PyTorch.
-ORDER = ("aiter-triton", "aiter", "ck", "aotriton", "flash-attn", "cudnn", "sdpa", "unfused")
+ORDER = (
+    "aiter-triton",
+    "aiter",
+    "ck",
+    "aotriton",
+    "flash-attn",
+    "cudnn",
+    "triton",
+    "sdpa",
+    "unfused",
+)
 
 _FLASH, _FUSED = "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN"
 # Any one of these turns a back end off. One that is not listed needs either of the two above.

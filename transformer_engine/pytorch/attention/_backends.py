@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...common._attention_backends import any_is_off, debug_level, explain, listed, why_off
 from .._tracing import assume_constant
-from . import _aiter_triton, _cudnn, _flash_attn, _sdpa, _unfused, _vendor
+from . import _aiter_triton, _cudnn, _flash_attn, _sdpa, _triton, _unfused, _vendor
 from ._dense import Result
 from ._request import Request
 
@@ -37,6 +37,7 @@ BACKENDS = (
     ),
     Backend("flash-attn", _flash_attn.decline, _flash_attn.run),
     Backend("cudnn", _cudnn.decline, _sdpa.run),
+    Backend("triton", _triton.decline, _triton.run),
     Backend("sdpa", _sdpa.decline, _sdpa.run),
     Backend("unfused", _unfused.decline, _unfused.run),
 )

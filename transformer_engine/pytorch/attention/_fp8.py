@@ -5,54 +5,86 @@ That keeps no state, so it is the same under every recipe, and dequantizing is e
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...common._formats import Cast, Fp8, Scaling
+from ...common._formats import Fp8, Scaling, round_up
 from .._backend import ops_for
 from .._backend.device import arch_of
 from .._backend.reference.scaling import FP8_DTYPES
-from .._core import operand
+from .._scaling import region, replay
 from .._tracing import assume_constant
+from ..constants import DType
+from ..tensor.float8_tensor import Float8CurrentScalingQuantizer
 from ._request import Request, Side
 from ._sequences import locate
 
-WEIGHT_GAIN = 128.0  # brings weights of up to 1 near the top of either E4M3
+_CURRENT = int(Scaling.CURRENT)
 
 
-def format_on(device: torch.device) -> int:
+class Switch:
+    """Whether a module's attention runs in FP8. A recomputation does as its first pass did."""
+
+    def __init__(self) -> None:
+        self._log: replay.CallLog | None = None  # from the first call in FP8 on
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Switch, ()
+
+    def is_on(self) -> bool:
+        frame = region.local.thread.frame
+        if torch.compiler.is_compiling():
+            return _asks_for_fp8(frame)
+        if self._log is None:
+            if not _asks_for_fp8(frame):
+                return False
+            self._log = replay.CallLog()
+        if region.in_backward():
+            earlier = self._log.find()
+            frame = frame if earlier is None or frame.recomputes else earlier.frame
+        elif replay.may_be_repeated():
+            self._log.record(frame, None, False)
+        return _asks_for_fp8(frame)
+
+
+def _asks_for_fp8(frame: region.Frame) -> bool:
+    return frame.enabled and frame.policy is not None and frame.policy.fp8_attention
+
+
+def quantized_output(out: Tensor) -> Tensor:
+    return Float8CurrentScalingQuantizer(DType.kFloat8E4M3, out.device, columnwise=False)(out)
+
+
+def _format_on(device: torch.device) -> int:
+    """As a plain number: Dynamo cannot trace enums."""
     return int(Fp8.E4M3.in_flavour(arch_of(device).fp8))
 
 
-assume_constant(format_on)
-
-
-def _cast(x: Tensor) -> Cast:
-    return Cast(Scaling.CURRENT, Fp8(format_on(x.device)), power_of_two=True)
+assume_constant(_format_on)
 
 
 def _matrix(shape: Sequence[int], by_columns: str | None) -> tuple[int, int]:
     """Each row is one token, which in "sbhd" is that of all sequences."""
-    size = torch.Size(shape).numel()
-    rows = shape[0] if by_columns == "sbhd" else size // (shape[-2] * shape[-1])
-    return rows, size // rows
+    split = 1 if by_columns == "sbhd" else len(shape) - 2
+    return math.prod(shape[:split]), math.prod(shape[split:])
 
 
 def _quantize(x: Tensor, by_columns: str | None) -> tuple[Tensor, Tensor, Tensor]:
-    shape, columns = _matrix(x.shape, by_columns), by_columns is not None
-    request = operand.Request(_cast(x), False, not columns, columns, alignment=16 if columns else 1)
-    result, sink = operand.allocate(x, shape, request, None, None, empty=_empty_like(x))
-    ops_for(x).quantize(x.contiguous().view(shape), *sink)
-    data = result.data_t if columns else result.data
-    values = data.T[: shape[0], : shape[1]] if columns else data
-    return data, result.scale_inv, values.view(x.shape).view(FP8_DTYPES[request.cast.format])
-
-
-def _empty_like(x: Tensor) -> Any:
-    return lambda shape, dtype: x.new_empty(shape, dtype=dtype)
+    (rows, columns), format = _matrix(x.shape, by_columns), _format_on(x.device)
+    scale, amax = (x.new_empty(1, dtype=torch.float32) for _ in range(2))
+    if by_columns is None:
+        values = data = x.new_empty((rows, columns), dtype=torch.uint8)
+        forms: Any = (data, scale, None)
+    else:
+        data = x.new_empty((columns, round_up(rows, 16)), dtype=torch.uint8)
+        values, forms = data.T[:rows], (None, scale, data)
+    sink = (None, *forms, None, None, amax, None, None, _CURRENT, format, True, 0.0)
+    ops_for(x).quantize(x.contiguous().view(rows, columns), *sink)
+    return data, scale, values.view(x.shape).view(FP8_DTYPES[format])
 
 
 def quantize(q: Tensor, k: Tensor, v: Tensor, by_columns: str | None) -> Any:
@@ -66,9 +98,10 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, by_columns: str | None) -> Any:
 def _dequantize(
     data: Tensor, scale: Tensor, shape: Sequence[int], by_columns: str | None, dtype: torch.dtype
 ) -> Tensor:
-    matrix, forms = _matrix(shape, by_columns), (None, None) if by_columns else ()
-    stored = operand.Operand(matrix, None, _cast(data), *forms, data, scale)
-    return operand.dequantize(ops_for(data), stored, dtype).view(shape)
+    rows, columns = _matrix(shape, by_columns)
+    out = data.new_empty((rows, columns) if by_columns is None else (columns, rows), dtype=dtype)
+    ops_for(data).dequantize(data, scale, out, _CURRENT, _format_on(data.device))
+    return (out if by_columns is None else out.T.contiguous()).view(shape)
 
 
 def dequantize(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._backend.device import autocast_dtype
 from .._checks import check_choice, check_tensor
+from ..module._base import prepared_input
 from ._sequences import check_device
 
 _NAMES = ("query_layer", "key_layer", "value_layer")
@@ -40,7 +41,7 @@ def _unbind(name: str, packed: Tensor, count: int, dim: int) -> tuple[Tensor, ..
         raise ValueError(
             f"{name} has shape {list(packed.shape)}, expected {count} at qkv_interleave_dim {dim}"
         )
-    return packed.unbind(dim)
+    return prepared_input(name, packed).unbind(dim)
 
 
 def checked(
@@ -48,6 +49,8 @@ def checked(
 ) -> tuple[Tensor, ...]:
     """Check q, k and v against the (count, size) of their `heads`; follow `torch.autocast`."""
     q, k, v = operands
+    if not type(q) is type(k) is type(v) is Tensor:
+        q, k, v = operands = tuple(prepared_input(name, x) for name, x in zip(_NAMES, operands))
     for name, x, (count, size) in zip(_NAMES, operands, heads):
         check_tensor(name, x)
         shape = x.shape

@@ -17,7 +17,6 @@ from torch import Tensor
 from ...common._attention_rules import Problem
 from ...common._checks import check_window, switch
 from .._checks import check_choice, check_tensor
-from .._scaling.region import current_policy
 from ._sequences import check_device, check_offsets, free_to_read
 
 MASK_TYPES = (
@@ -113,6 +112,8 @@ def longest_of(side: Side, tokens: int) -> int:
 
 def why_not_fused(q: Tensor, k: Tensor, request: Request, has_softcap: bool = False) -> str | None:
     """What no outside library's fused attention does."""
+    if request.fp8:
+        return "it has no FP8 forward pass"
     if request.softcap > 0 and not has_softcap:
         return "it has no softcap"
     if request.sinks is not None:
@@ -219,11 +220,6 @@ def _refuse_unimplemented(policies: object, dispatch: str) -> None:
         raise NotImplementedError("thd_attention_policies is not implemented")
     if dispatch != "auto":
         check_choice("thd_attention_policy_dispatch", dispatch, ("auto", "grouped"))
-    policy = current_policy()
-    if policy is not None and policy.fp8_attention:
-        raise NotImplementedError(
-            "FP8 attention is not implemented; turn off fp8_dpa and fp8_mha in the recipe"
-        )
 
 
 def _band(mask_type: str, window: Window | None, diagonal: bool | None) -> tuple[int, int, bool]:

@@ -99,5 +99,7 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
         *_bounds(queries, layout),
         *([None] * 3 if same_sides else _bounds(keys, layout)),
     ]
+    if torch.compiler.is_compiling():  # which refuses a tensor that is passed twice
+        k, v, *tensors = (None if x is None else x.view_as(x) for x in (k, v, *tensors))  # type: ignore[assignment]
     out, largest = FlashAttention.apply(Call(layout, longest, options, *flags), q, k, v, *tensors)
     return out.flatten(-2).to(dtype), None if largest is None else largest.to(dtype)

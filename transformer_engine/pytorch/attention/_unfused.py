@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._backend import report
+from . import _fp8
 from ._dense import Result, run_dense, without_autocast
 from ._masks import Hidden, hidden_scores, places
 from ._request import Request
@@ -28,6 +29,8 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, request: Request, hidden: Hidden) -> Result:
     largest = None
+    if request.fp8:
+        q, k, v = _fp8.rounded(q), _fp8.rounded(k), _fp8.rounded(v)
     if _suits_the_kernels(q, request):
         weights = _fused_softmax(q, k, request, hidden)
     else:

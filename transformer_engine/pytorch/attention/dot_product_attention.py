@@ -14,7 +14,7 @@ from ...common._checks import check_probability, check_window
 from .._backend.device import resolve_device
 from .._checks import check_choice, check_size, divide
 from ..module._base import StatelessModule
-from . import _operands
+from . import _fp8, _operands
 from ._backends import attend
 from ._cached_call import CachedCall, Options
 from ._dense import Result
@@ -125,6 +125,7 @@ class DotProductAttention(StatelessModule):
         self.name = name
         self.softmax_offset = _sinks(heads, self.tp_size) if softmax_type == "learnable" else None
         self._masks_are_causal: bool | None = None
+        self._fp8 = _fp8.Switch()
 
     def reset_parameters(self) -> None:
         """Set `softmax_offset`, if there is one, to zero."""
@@ -175,8 +176,8 @@ class DotProductAttention(StatelessModule):
         """Return [s, b, h * d], [b, s, h * d] or [tokens, h * d], in the dtype of the operands.
 
         A query that is padding, or that sees no key, gives zeros. An argument that the constructor
-        also has overrides it. `fp8_output`, `score_mod*` and `thd_attention_policies` raise
-        NotImplementedError.
+        also has overrides it. `score_mod*` and `thd_attention_policies` raise NotImplementedError.
+        Under a recipe with `fp8_dpa` or `fp8_mha`, the forward pass runs in FP8, unless it has a cache.
 
         Args:
             query_layer, key_layer, value_layer: [s, b, heads, d], [b, s, heads, d] or
@@ -200,9 +201,10 @@ class DotProductAttention(StatelessModule):
             inference_params: A KV cache. The operands are the new tokens that its `pre_step`
                 announced, and the queries also see the earlier ones. See docs/inference.md.
             fast_zero_fill, pad_between_seqs, num_splits: Speed hints, with no effect.
+            fp8_output: If the forward pass runs in FP8, return a `Float8Tensor`.
             bf16_backward: Always so: the backward pass never runs in FP8.
         """
-        _refuse(fp8_output, score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors)
+        _refuse(score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors)
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
         check_choice("qkv_format", qkv_format, FORMATS)
         operands = _operands.unpack(
@@ -234,7 +236,10 @@ class DotProductAttention(StatelessModule):
         if inference_params is None:
             request = make_request(extent, **options)
             self._complete(request, extent)
+            request.fp8 = self._fp8.is_on()
             out, max_logit = self._attend(q, k, v, request, checkpoint_core_attention)
+            if fp8_output and request.fp8:
+                out = _fp8.quantized_output(out)
         else:
             call = CachedCall(inference_params, self, extent, k.dtype, options)
             self._complete(call.request, extent)
@@ -346,9 +351,7 @@ def _refuse_context_parallelism(group: Any, ranks: list[int] | None, comm_type: 
         )
 
 
-def _refuse(fp8_output: bool | None, *score_mods: object) -> None:
-    if fp8_output:
-        raise NotImplementedError("fp8_output is not implemented for attention")
+def _refuse(*score_mods: object) -> None:
     for value in score_mods:
         if value is not None:
             raise NotImplementedError(

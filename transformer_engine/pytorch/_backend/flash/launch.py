@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from ....common._arch import Arch
 from ....common._formats import ceil_div
@@ -153,4 +154,14 @@ PLANS = {"spans": spans, "order": order, "forward": forward, "backward": backwar
 def run(name: str, operands: tuple[Any, ...]) -> None:
     device = operands[0].device
     for launch in PLANS[name](arch_of(device), *operands):
+        _run_or_shrink(launch, device)
+
+
+def _run_or_shrink(launch: Launch, device: torch.device) -> None:
+    """How much shared memory a mix of options takes depends on the release of Triton."""
+    try:
         launch.run(device)
+    except OutOfResources:
+        if (smaller := shapes.shrunk(launch.constants)) is None:
+            raise
+        _run_or_shrink(launch._replace(constants=smaller), device)

@@ -70,9 +70,14 @@ def _launcher() -> Any:
     return importlib.import_module(f"{__package__}.launch")
 
 
+def _needs_a_gpu(device: torch.device) -> bool:
+    """Known without importing Triton."""
+    return device.type != "cuda" and os.getenv("TRITON_INTERPRET") != "1"
+
+
 def why_absent(device: torch.device) -> str:
     """Why the kernels cannot run on a device; empty if they can."""
-    if device.type != "cuda" and os.getenv("TRITON_INTERPRET") != "1":
+    if _needs_a_gpu(device):
         return "it needs a GPU, or the CPU with TRITON_INTERPRET=1"
     return _why_not_loaded(device)
 

@@ -44,6 +44,13 @@ def constants(kernel: str, problem: Problem, arch: Arch, rows: int | None = None
     }
 
 
+def shrunk(constants: dict[str, Any]) -> dict[str, Any] | None:
+    """The same grid in less shared memory, if that is possible."""
+    if constants["num_stages"] > 1:
+        return constants | {"num_stages": min(constants["num_stages"] - 1, 3)}
+    return constants | {"STEP": constants["STEP"] // 2} if constants["STEP"] > _LEAST else None
+
+
 def splits_keys_kernel(problem: Problem) -> bool:
     """Whether dk and dv are too wide to be summed in registers together."""
     return width_of(problem.q.shape[3]) + width_of(problem.v.shape[3]) > 256
