@@ -22,85 +22,88 @@ _MOST_SUMMED = 2.0**30
 
 
 class State(NamedTuple):
-    """Of one tensor: float32 [1] and [length]. The newest amax is the last."""
+    """Of several tensors: float32 [tensors] and [length, tensors]. The newest amaxes are last."""
 
-    scale: jax.Array
+    scales: jax.Array
     history: jax.Array
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How the amaxes of one tensor give its scale."""
+    """How amaxes give scales."""
 
     settings: History
-    fp8_max: float
+    fp8_max: tuple[float, ...]  # of each tensor
     recipe: Recipe = field(compare=False)  # for `scaling_factor_compute_algo`
 
-    def scale_for(self, amax: jax.Array, fallback: jax.Array) -> jax.Array:
-        scale = self.fp8_max / amax / 2.0**self.settings.margin
-        return jnp.where(amax > 0, scale.clip(2.0**-126, jnp.finfo(jnp.float32).max), fallback)
+    def scales_for(self, amaxes: jax.Array, fallback: jax.Array) -> jax.Array:
+        scales = jnp.float32(self.fp8_max) / amaxes / 2.0**self.settings.margin
+        return jnp.where(amaxes > 0, scales.clip(2.0**-126, jnp.finfo(jnp.float32).max), fallback)
 
-    def amax_of(self, newest: jax.Array, history: jax.Array) -> jax.Array:
+    def amaxes_of(self, newest: jax.Array, history: jax.Array) -> jax.Array:
         """A stored history may be longer than the recipe's. Its oldest entries do not count."""
-        algorithm, older = self.settings.amax_algorithm, history[1:]
-        window = jnp.concatenate([newest, older[max(len(history) - self.settings.length, 0) :]])
+        algorithm = self.settings.amax_algorithm
+        older = history[max(len(history) - self.settings.length, 0) + 1 :]
         if callable(algorithm):
-            return jnp.reshape(algorithm(window[:, None]), 1)
-        return newest if algorithm == "most_recent" else window.max(keepdims=True)
+            return algorithm(jnp.concatenate([newest[None], older]))
+        return (
+            newest if algorithm == "most_recent" else jnp.maximum(newest, older.max(0, initial=0))
+        )
 
-    def scale_to_use(self, state: State) -> jax.Array:
-        """The stored scale, lowered if it would overflow the history's amax.
+    def usable(self, state: State) -> State:
+        """The stored state, with any scale lowered that would overflow its history's amax.
 
         That happens after a sum, or after a move to a card whose FP8 has a smaller maximum.
         """
-        scale, history = settle(state)
-        if len(history) == 1 or self.settings.scale_algorithm:
-            return scale
-        if callable(self.settings.amax_algorithm):
-            return scale
-        return jnp.minimum(scale, self.scale_for(self.amax_of(history[-1:], history), scale))
+        scales, history = _undo_sum(state)
+        is_custom = callable(self.settings.amax_algorithm) or self.settings.scale_algorithm
+        if len(history) > 1 and not is_custom:
+            largest = self.scales_for(self.amaxes_of(history[-1], history), scales)
+            scales = jnp.minimum(scales, largest)
+        return State(scales, history)
 
     def advance(self, state: State, seen: jax.Array) -> State:
         """The next state. An infinite or NaN amax is dropped."""
-        old, history = self.scale_to_use(state), settle(state).history
+        old, history = state
         seen = jnp.where(jnp.isfinite(seen), seen, 0)
-        amax, formula = self.amax_of(seen, history), self.settings.scale_algorithm
+        amaxes, formula = self.amaxes_of(seen, history), self.settings.scale_algorithm
         if formula is None:
-            scale = self.scale_for(amax, old)
+            scales = self.scales_for(amaxes, old)
         else:
-            scale = jnp.reshape(formula(amax, old, self.fp8_max, self.recipe), 1)
-        scale = jnp.where(_usable(scale) & (seen > 0), scale, old)
-        history = jnp.concatenate([history[1:], seen]).at[0].set(_MARK)
-        return State(scale.astype(state.scale.dtype), history.astype(state.history.dtype))
+            each = zip(amaxes[:, None], old[:, None], self.fp8_max)
+            scales = jnp.hstack([formula(*arguments, self.recipe) for arguments in each])
+        scales = jnp.where(_is_scale(scales) & (seen > 0), scales, old).astype(jnp.float32)
+        rows = jnp.full_like(history[:1], _MARK), history[2:], seen[None]
+        return State(scales, jnp.concatenate(rows)[: len(history)])
 
 
-def settle(state: State) -> State:
-    """Undo a sum of states. The newest amax stays a sum, which bounds the largest of its terms."""
-    scale, history = (part.astype(jnp.float32) for part in state)
+def _undo_sum(state: State) -> State:
+    """The newest amax stays a sum, which bounds the largest of its terms."""
+    scales, history = state
     count = history[0] / _MARK
     count = jnp.where((count > 0) & (count < _MOST_SUMMED), count, 1)
-    is_newest = jnp.arange(len(history)) == max(len(history) - 1, 1)
-    history = history / jnp.where(is_newest, jnp.minimum(count, 1), count)
-    return State(jnp.where(_usable(scale), scale / count, 1), jnp.nan_to_num(history, posinf=0))
+    is_newest = jnp.arange(len(history))[:, None] == len(history) - 1
+    history /= jnp.where(is_newest, jnp.minimum(count, 1), count)
+    scales = jnp.where(_is_scale(scales), scales / count, 1)
+    return State(scales, jnp.where(jnp.isfinite(history), history, 0))
 
 
-def _usable(scale: jax.Array) -> jax.Array:
-    return jnp.isfinite(scale) & (scale > 0)
+def _is_scale(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x) & (x > 0)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def scales_of(rules: tuple[Rule, ...], states: tuple[State, ...]) -> jax.Array:
-    """A float32 scale for each state. Given their amaxes as its gradient, it advances them."""
-    return jnp.concatenate([rule.scale_to_use(state) for rule, state in zip(rules, states)])
+def scales_of(rule: Rule, state: State) -> jax.Array:
+    """The scales for this step. Given the amaxes as their gradient, it advances the state."""
+    return rule.usable(state).scales
 
 
-def _advance(
-    rules: tuple[Rule, ...], states: tuple[State, ...], amaxes: jax.Array
-) -> tuple[tuple[State, ...]]:
-    return (tuple(map(Rule.advance, rules, states, amaxes[:, None])),)
+def _forward(rule: Rule, state: State) -> tuple[jax.Array, State]:
+    state = rule.usable(state)
+    return state.scales, state
 
 
-scales_of.defvjp(lambda rules, states: (scales_of(rules, states), states), _advance)
+scales_of.defvjp(_forward, lambda rule, state, amaxes: (rule.advance(state, amaxes),))
 
 
 @jax.custom_vjp

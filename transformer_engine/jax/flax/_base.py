@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +26,10 @@ from ..quantize import (
     get_global_quantize_recipe,
     noop_quantizer_set,
 )
+from ._parameters import is_differentiated
 
 _ROLES = "x", "kernel", "grad"
+_SPARES_BY_TRACER: dict[int, dict[Any, jax.Array]] = {}
 
 
 class TransformerEngineBase(nn.Module):
@@ -55,55 +58,58 @@ class TransformerEngineBase(nn.Module):
         policy, scales = _policy_of("fp8_recipe", recipe), None
         if policy.history is not None:
             collection = variable_collection or NVTE_FP8_COLLECTION_NAME
-            scales = _shared(self, collection, postfix, recipe, policy.history)
+            scales = _scales(self, collection, postfix, recipe, policy.history)
         return QuantizerSet(policy, scales, quantization_checkpoint_name)
-
-
-def _shared(
-    module: nn.Module, collection: str, postfix: str, recipe: Recipe, settings: History
-) -> jax.Array:
-    """The three scales. All the calls of a module in one `apply` make one update between them."""
-    scope: Any = module.scope
-    if scope is None or scope.trace_level != tracers.current_trace():
-        # Inside a raw `lax.scan` or `cond`, nothing may be kept for a later call.
-        return _scales(module, collection, postfix, recipe, settings)
-    spare = vars(scope.root).setdefault("_spare_fp8_scales", {})
-    key = scope.path, collection, postfix, recipe._policy
-    if key not in spare:
-        spare[key] = _scales(module, collection, postfix, recipe, settings)
-    scales, spare[key] = _delayed.fork(spare[key])
-    return scales
 
 
 def _scales(
     module: nn.Module, collection: str, postfix: str, recipe: Recipe, settings: History
 ) -> jax.Array:
+    """The three scales. Where it can be arranged, all their uses make one update between them."""
     if not settings.reduce and current_mesh().size > 1:
         raise ValueError("reduce_amax is False, expected True: a mesh shares one scaling state.")
     policy, flavour = recipe._policy, target().arch.fp8
-    casts = policy.input, policy.weight, policy.gradient
-    rules = (_delayed.Rule(settings, cast.format.in_flavour(flavour).max, recipe) for cast in casts)
     states = (_state(module, collection, role + postfix, settings.length) for role in _ROLES)
-    return _delayed.scales_of(tuple(rules), tuple(states))
+    scales, histories = zip(*states)
+    spares, key = _spares(module, scales[0]), (module.path, collection, postfix, policy)
+    if key not in spares:
+        casts = policy.input, policy.weight, policy.gradient
+        maxima = tuple(cast.format.in_flavour(flavour).max for cast in casts)
+        state = _delayed.State(
+            jnp.concatenate(scales, dtype=jnp.float32), jnp.stack(histories, 1, dtype=jnp.float32)
+        )
+        spares[key] = _delayed.scales_of(_delayed.Rule(settings, maxima, recipe), state)
+    used, spares[key] = _delayed.fork(spares[key])
+    return used
 
 
-def _state(module: nn.Module, collection: str, name: str, length: int) -> _delayed.State:
-    scale, history = f"{name}_scale", f"{name}_amax_history"
-    if not module.has_variable(collection, scale) and not module.is_mutable_collection(collection):
+def _spares(module: Any, variable: jax.Array) -> dict[Any, jax.Array]:
+    """Where copies of scales wait for the next call. They must not outlive their trace."""
+    if is_differentiated(variable):  # this reaches over several calls of `apply`
+        if id(variable) not in _SPARES_BY_TRACER:
+            weakref.finalize(variable, _SPARES_BY_TRACER.pop, id(variable))
+        return _SPARES_BY_TRACER.setdefault(id(variable), {})
+    if module.scope.trace_level != tracers.current_trace():  # as in a raw `lax.scan`
+        return {}
+    return vars(module.scope.root).setdefault("_spare_fp8_scales", {})
+
+
+def _state(module: nn.Module, collection: str, name: str, length: int) -> tuple[jax.Array, ...]:
+    """The scale and the history of one tensor."""
+    names = f"{name}_scale", f"{name}_amax_history"
+    if not (module.has_variable(collection, names[0]) or module.is_mutable_collection(collection)):
         raise ValueError(
-            f"The variables lack {'/'.join((collection, *module.path, scale))}, which delayed "
+            f"The variables lack {'/'.join((collection, *module.path, names[0]))}, which delayed "
             f"scaling needs. Call init under the same recipe, and pass its {collection!r} to apply."
         )
-    state = _delayed.State(
-        module.variable(collection, scale, jnp.ones, (1,), jnp.float32).value,
-        module.variable(collection, history, jnp.zeros, (length,), jnp.float32).value,
-    )
-    if state.scale.shape != (1,) or state.history.ndim != 1:
+    scale = module.variable(collection, names[0], jnp.ones, (1,), jnp.float32).value
+    history = module.variable(collection, names[1], jnp.zeros, (length,), jnp.float32).value
+    if scale.shape != (1,) or history.ndim != 1:
         raise ValueError(
-            f"{scale} and {history} have shapes {state.scale.shape} and {state.history.shape}, "
-            f"expected (1,) and (length,). Give {collection!r} the same variable_axes as 'params'."
+            f"{' and '.join(names)} have shapes {scale.shape} and {history.shape}, expected (1,) "
+            f"and (length,). Give {collection!r} the same variable_axes as 'params'."
         )
-    return state
+    return scale, history
 
 
 def wrap_function_in_te_state_module(

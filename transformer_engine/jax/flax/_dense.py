@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +20,7 @@ from ._parameters import (
     Shape,
     as_tuple,
     floating,
+    is_differentiated,
     laid_out,
     low_rank_update,
     norm_stage,
@@ -158,14 +160,30 @@ def product(
     """The stage for a kernel and its bias. The fields name the input's and the kernel's axes."""
     name = module.quantization_checkpoint_name
     quantizers = module.generate_quantizer_set(postfix, quantization_checkpoint_name=name)
+    kernel, bias = parameters
+    if quantizers.policy and kernel.dtype != x.dtype and not is_differentiated(kernel):
+        kernel = _widening_its_gradient(kernel, kernel.dtype)
     return Dense(
-        *parameters,
+        kernel,
+        bias,
         quantizers,
         input_sharding=sharding(module, axes_fields[0], x.ndim) if axes_fields[0] else None,
-        kernel_sharding=sharding(module, axes_fields[1], parameters[0].ndim),
+        kernel_sharding=sharding(module, axes_fields[1], kernel.ndim),
         kernel_grad_dtype=x.dtype if quantizers.policy else None,
         **options,
     )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _widening_its_gradient(kernel: jax.Array, dtype: Dtype) -> jax.Array:
+    """An FP8 kernel's gradient has the input's dtype, as in NVIDIA's engine. JAX lets that out of
+    a gradient taken directly, but a scan or a sum with another gradient needs the kernel's own."""
+    return kernel
+
+
+_widening_its_gradient.defvjp(
+    lambda kernel, _: (kernel, None), lambda dtype, _, gradient: (gradient.astype(dtype),)
+)
 
 
 def _own_product(module: Any, x: jax.Array, contracted: int, input_axes_field: str) -> Dense:

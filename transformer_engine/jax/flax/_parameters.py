@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from ...common._checks import check_choice, check_size
 from .._core import Norm
-from .._mesh import constrain, layout
+from .._mesh import check_auto, constrain, current_mesh, layout
 from ..sharding import _spec_of
 
 Axes = Sequence[str | None]
@@ -33,6 +33,7 @@ def floating(name: str, x: Any, least_rank: int = 1) -> jax.Array:
         raise TypeError(f"{name} {kind}, expected a floating-point array.")
     if x.ndim < least_rank:
         raise ValueError(f"{name} has shape {x.shape}, expected at least {least_rank} axes.")
+    check_auto(name, x)
     return jnp.asarray(x)
 
 
@@ -45,6 +46,14 @@ def laid_out(module: nn.Module, field: str, x: jax.Array) -> jax.Array:
     return constrain(x, _spec_of(getattr(module, field), x.ndim, field))
 
 
+class _Boxed(nn.LogicallyPartitioned):
+    def to_nnx_metadata(self) -> dict[str, Any]:
+        """NNX shards a variable as it makes it, and fails on a name that the mesh cannot place."""
+        known = {None, *current_mesh().axis_names, *dict(nn.get_logical_axis_rules())}
+        placed = not current_mesh().empty and known.issuperset(self.names)
+        return super().to_nnx_metadata() | ({} if placed else {"eager_sharding": False})
+
+
 def parameter(
     module: Any, name: str, init: Initializer, shape: Shape, axes_field: str | None
 ) -> jax.Array:
@@ -53,8 +62,9 @@ def parameter(
     if axes_field is not None:
         axes = getattr(module, axes_field) or ()
         sharding(module, axes_field, len(shape))  # so that an error names the field
-    boxed = nn.with_logical_partitioning(init, tuple(axes))
-    return module.param(name, boxed, shape, module.dtype)
+    value = module.param(name, lambda key: _Boxed(init(key, shape, module.dtype), tuple(axes)))
+    check_auto(name, value)
+    return value
 
 
 def side_by_side(*inits: Initializer) -> Initializer:
@@ -110,3 +120,8 @@ def dropout(x: jax.Array, rate: float, shared: Sequence[int], source: str, rng: 
     if not all(-x.ndim <= axis < x.ndim for axis in shared):
         raise ValueError(f"{source} is {shared}, expected axes of an array of shape {x.shape}.")
     return nn.Dropout(rate, shared, deterministic=False, rng_collection=rng)(x)
+
+
+def is_differentiated(x: jax.Array) -> bool:
+    """Whether the innermost transformation is a gradient in `x`, and not a jit, scan or remat."""
+    return type(jax.lax.neg(x)).__name__ in ("JVPTracer", "LinearizeTracer")
