@@ -95,11 +95,10 @@ def gemm(
     """a[m, k] @ b[n, k].T plus the terms, `bias` and `addend`; None if the library cannot."""
     if not has_scaling(target, a.cast.scaling):
         return None
-    layout = None
-    if a.cast.scaling >= Scaling.MX_1D and _arch(target).mx_layouts:
-        if (layout := mx_layout(target)) is None:
-            return None
-    return _call(target, layout, a, b, dtype, fast, **terms)
+    if a.cast.scaling < Scaling.MX_1D or not _arch(target).mx_layouts:
+        return _call(target, None, a, b, dtype, fast, **terms)
+    layout = mx_layout(target)
+    return None if layout is None else _call(target, layout, a, b, dtype, fast, **terms)
 
 
 def _trial_factor(generator: np.random.Generator, rows: int, k: int) -> Quantized:

@@ -13,7 +13,7 @@ from . import blaslt
 from .device import target
 from .gemm_routes import Gemm, described, multiply
 from .partition import Shard, partitioned
-from .quantized import Quantized, labelled, scales_labels
+from .quantized import Quantized, labelled, scales_labels, transposed
 
 
 def _product(
@@ -40,7 +40,7 @@ def _product(
 
 def _plain_product(a: Quantized, b: Quantized, bias: Array | None, dtype: jnp.dtype) -> Array:
     """XLA's own, which it tunes, fuses and shards."""
-    summed = (range(len(a.outer), a.data.ndim), range(len(b.outer), b.data.ndim))
+    summed = (a.summed_axes, b.summed_axes)
     out = lax.dot_general(a.data, b.data, (summed, ((), ())), preferred_element_type=dtype)
     return out if bias is None else out + lax.broadcast(bias, a.outer)
 
@@ -64,8 +64,9 @@ def product(
         blaslt.mx_layout(target())  # it compiles, which it could not while XLA partitions
     m, n, k = labelled("m", a.outer), labelled("n", b.outer), labelled("k", a.inner)
     labels, whole = {"bias": " ".join(n)}, []
-    arrays = {"a": a.data, "b": b.data, "bias": bias}
+    arrays = {"bias": bias}
     for name, x, outer in (("a", a, m), ("b", b, n)):
+        arrays[name] = transposed(x.data, len(outer)) if x.flipped else x.data
         labels[name], arrays[f"{name}_scale_inv"] = " ".join([*outer, *k]), x.scale_inv
         labels[f"{name}_scale_inv"], cut = scales_labels(x.cast.scaling, outer, k)
         whole += cut

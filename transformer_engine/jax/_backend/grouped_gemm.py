@@ -44,7 +44,7 @@ def _serves(target: Target, a: Quantized, operands: dict[str, Any], sizes: list[
 def _by_library(
     target: Target, a: Quantized, b: Quantized, bounds: Array, dtype: Any, fast: bool, flip: bool
 ) -> Array | None:
-    """Under one scale or none. With `flip`, the array of `b` was transposed to be a factor."""
+    """Under one scale or none. With `flip`, `b` is a transpose, which need not be made."""
     stacked, scaled = b.data.ndim == 3, a.scale_inv is not None
     step = target.arch.gemm_alignment if scaled else 1
     shape = (len(a.data), *b.data.shape[-2:])
@@ -52,7 +52,7 @@ def _by_library(
     if 0 in shape or shape[0 if stacked else 2] % step:  # a shard's edge may cut a group's tile
         return None
     left, right = padded(a.data, (m, k)), padded(b.data, (*b.data.shape[:-2], n, k))
-    flip = not stacked or (flip and not scaled)
+    flip = not stacked or flip
     operands = blaslt.options(target, a.cast, b.cast, fast) | {
         "a": left if stacked else left.T,
         "b": right.mT if flip else right,
@@ -110,19 +110,19 @@ def group_of_rows(bounds: Array, rows: int) -> Array:
 
 
 def grouped_product(
-    a: Quantized, b: Quantized, bounds: Array, dtype: jnp.dtype, fast: bool, flip: bool = False
+    a: Quantized, b: Quantized, bounds: Array, dtype: jnp.dtype, fast: bool
 ) -> Array:
     """Group i has the rows from bounds[i, 0] to bounds[i, 1]. In FP8 they are whole blocks.
 
     a[m, k] and b[groups, n, k], a stack with scales of its own for each group, give [m, n], with
-    zeros in the rows of no group. a[k, m] and b[n, m] give [groups, k, n]. `flip` is a hint that
-    an unquantized `b` is a transpose, which then need not be made.
+    zeros in the rows of no group. a[k, m] and b[n, m] give [groups, k, n].
     """
     stacked = b.data.ndim == 3
     labels = {"a": "m k", "b": "g n k"} if stacked else {"a": "k m", "b": "n m"}
-    arrays: dict[str, Array | None] = {"a": a.data, "b": b.data, "bounds": bounds}
+    arrays: dict[str, Array | None] = {"bounds": bounds}
     whole: list[str] = []
     for name, x in (("a", a), ("b", b)):
+        arrays[name] = x.data.mT if x.flipped else x.data
         if x.cast != PLAIN:
             *group, outer, inner = labels[name].split()
             rows, depth = x.data.shape[-2:]
@@ -130,5 +130,5 @@ def grouped_product(
             labels[f"{name}_scale_inv"] = " ".join([*group, scales])
             arrays[f"{name}_scale_inv"], whole = x.scale_inv, whole + cut
     labels["bounds"], out = f"g {WHOLE}", {"out": "m n" if stacked else "g k n"}
-    static = ((a.cast, b.cast), jnp.dtype(dtype), fast, flip)
+    static = ((a.cast, b.cast), jnp.dtype(dtype), fast, b.flipped)
     return partitioned(_grouped_product, static, arrays, labels, out, whole, summed=out)["out"]

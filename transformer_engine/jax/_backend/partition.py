@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -158,6 +159,23 @@ def _partition(call: Call, mesh: Mesh, operands: Any, results: Any) -> tuple[Any
     return mesh, on_shards, list(map(sharding, outs, scatters)), tuple(map(sharding, ins))
 
 
+def _partition_inside(call: Call, around: Any, _: Mesh, *arrays: Any) -> tuple[Any, ...]:
+    """In a `shard_map` over some of the axes. XLA then numbers the devices of the others in an
+    order of its own, which tells their axis only if there is one. With more, nothing is split."""
+    sizes = {name: n for name, n in around.mesh.shape.items() if name not in around.manual_axes}
+    free = [name for name, size in sizes.items() if size > 1]
+    axis = free[0] if len(free) == 1 else None
+    part = Mesh(around.mesh.devices.flat[: math.prod(sizes.values())], (axis or "free",))
+
+    def decoded(x: Any) -> jax.ShapeDtypeStruct:
+        tiles = x.sharding._hlo_sharding.tile_assignment_dimensions()[: x.ndim]
+        spec = PartitionSpec(*(axis if count == part.size else None for count in tiles))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(part, spec))
+
+    call = replace(call, pinned=tuple(pin for pin in call.pinned if pin[1] == (axis,)))
+    return around.mesh, *_partition(call, part, *jax.tree.map(decoded, arrays))[1:]
+
+
 def _sharding_rule(call: Call) -> SdyShardingRule:
     unique = (f"whole{i}" for i in itertools.count())
 
@@ -175,7 +193,12 @@ def _lower(context: Any, *values: Any, call: Call) -> Any:
         call = replace(call, target=call.target._replace(native=False, gpu=False))
     whole = jax.jit(functools.partial(call.run, {}))  # custom_partitioning allows no constants
     function = custom_partitioning(lambda *arrays: whole(*arrays))
-    function.def_partition(functools.partial(_partition, call), sharding_rule=_sharding_rule(call))
+    around, rule = context.module_context.axis_context, _sharding_rule(call)
+    if getattr(around, "manual_axes", None):
+        inside = functools.partial(_partition_inside, call, around)
+        function.def_partition(inside, decode_shardings=False, sharding_rule=rule)
+    else:
+        function.def_partition(functools.partial(_partition, call), sharding_rule=rule)
     return mlir.lower_fun(function)(context, *values)
 
 

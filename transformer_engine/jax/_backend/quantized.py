@@ -26,20 +26,27 @@ class Quantized:
 
     `data` is uint8, or with no scaling a float array. `scale_inv` has the shape `scales_shape`.
     Unlike the kernels' operands neither is padded, so a shard of one is a Quantized too.
+    An unquantized `data` that is `flipped` has those axes first, which saves a transpose.
     """
 
     data: Array
     scale_inv: Array | None = None
     cast: Cast = static(default=PLAIN)
     depth: int = static(default=1)
+    flipped: bool = static(default=False)
+
+    @property
+    def summed_axes(self) -> range:
+        first = 0 if self.flipped else self.data.ndim - self.depth
+        return range(first, first + self.depth)
 
     @property
     def outer(self) -> tuple[int, ...]:
-        return self.data.shape[: self.data.ndim - self.depth]
+        return tuple(n for axis, n in enumerate(self.data.shape) if axis not in self.summed_axes)
 
     @property
     def inner(self) -> tuple[int, ...]:
-        return self.data.shape[self.data.ndim - self.depth :]
+        return tuple(self.data.shape[axis] for axis in self.summed_axes)
 
     def as_matrix(self) -> Quantized:
         shape, scales = (math.prod(self.outer), math.prod(self.inner)), self.scale_inv

@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from .._backend import manual, ops
 from .dense_stage import Dense, permuted
+from .explicit import Spec, run_automatically, spec_of
 from .quantizers import Quantizers
 from .stages import AS_IS, Stage, Tap, Want, check_array
 
@@ -43,7 +45,7 @@ def _forward(x: Array, stages: Sequence[Stage], training: bool) -> tuple[Outputs
 
 def _backward(residuals: Any, cotangents: Outputs) -> tuple[Array, tuple[Stage, ...]]:
     (stages, saved), dy, taps = residuals, cotangents[0], list(cotangents[1])
-    *wants, last = [AS_IS, *(stage.wants_gradient() for stage in stages)]
+    *wants, last = [AS_IS, *(stage.wants_gradient(dy.dtype) for stage in stages)]
     forms, grads = ops.quantize(dy, *last), []
     for stage, kept, want in reversed([*zip(stages, saved, wants)]):
         if isinstance(stage, Tap):
@@ -62,7 +64,7 @@ def _chain(x: Array, stages: tuple[Stage, ...]) -> Outputs:
 _chain.defvjp(functools.partial(_forward, training=True), _backward)
 
 
-def varying_alike(tree: Any) -> Any:
+def _varying_alike(tree: Any) -> Any:
     """In a `shard_map`, so that JAX sums the gradients of shared arrays. Amaxes are not summed."""
     axes = manual.varying(tree)
 
@@ -74,11 +76,20 @@ def varying_alike(tree: Any) -> Any:
     )
 
 
+def _result_specs(spec: Spec, stages: Sequence[Stage]) -> Any:
+    taps = []
+    for stage in stages:
+        spec = stage.output_spec(spec)
+        taps += [PartitionSpec(*spec)] * isinstance(stage, Tap)
+    return PartitionSpec(*spec), tuple(taps)
+
+
 def chain(x: Array, *stages: Stage) -> Outputs:
     """Run the stages in the dtype of `x`. Returns the result, and the value at each `Tap`."""
     check_array("The input", x)
     functools.reduce(lambda shape, stage: stage.output_shape(shape), stages, x.shape)
-    return _chain(*varying_alike(jax.tree.map(jnp.asarray, (x, stages))))
+    x, stages = _varying_alike(jax.tree.map(jnp.asarray, (x, stages)))
+    return run_automatically(_chain, (x, stages), lambda: _result_specs(spec_of(x), stages))
 
 
 def _checked_axes(name: str, axes: Sequence[int], rank: int) -> list[int]:

@@ -14,8 +14,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._backend import ops
 from .._backend.gemm import product
 from .._backend.quantized import Forms, Quantized, static, transposed
+from .explicit import Spec, automatic, joined, spec_of
 from .quantizers import GRADIENT, INPUT, WEIGHT, Quantizers
 from .stages import Shape, Stage, Want, as_dtype, check_array
+
+_FREE = PartitionSpec.UNCONSTRAINED
 
 
 @jax.tree_util.register_dataclass
@@ -53,12 +56,25 @@ class Dense(Stage):
             )
         return shape[:kept] + self.features
 
+    def output_spec(self, spec: Spec) -> Spec:
+        rows = len(spec) - self.contracted
+        if self.output_sharding is not None:
+            wanted = _entries(self.output_sharding, rows + len(self.features))
+            return tuple(None if entry is _FREE else entry for entry in wanted)
+        if self.input_sharding is not None:
+            spec = _entries(self.input_sharding, len(spec))
+        return joined(spec[:rows], spec_of(self.kernel)[self.contracted :])
+
     def wants_input(self, training: bool) -> Want:
         return self.quantizers.want(INPUT, self.contracted, training)
 
-    def wants_gradient(self) -> Want:
+    def wants_gradient(self, dtype: Any) -> Want:
         request, scale = self.quantizers.want(GRADIENT, len(self.features), True)
-        return request._replace(column_sum=self.bias is not None), scale
+        return request._replace(column_sum=self.bias is not None or self._watches(dtype)), scale
+
+    def _watches(self, dtype: Any) -> bool:
+        """The cast saturates, which would hide an overflow from a loss scale. The sums show it."""
+        return dtype == jnp.float16 and self.quantizers.backward == "fp8"
 
     def forward(self, x: Forms, want: Want, dtype: Any, training: bool) -> tuple[Forms, Any]:
         quantizers, width = self.quantizers, len(self.features)
@@ -83,6 +99,9 @@ class Dense(Stage):
         summed_as = jnp.float32 if grad_dtype == jnp.float32 else dtype
         factors = (by_columns(x, self.contracted), by_columns(dy, width))
         dw = product(*factors, summed_as, fast=quantizers.fast(2))
+        if self._watches(dtype):
+            dx, dw = (grad + (dy.column_sum * 0).sum().astype(grad.dtype) for grad in (dx, dw))
+        dx = _laid_out(dx, _at_least(self.input_sharding, dx.ndim))
         grads = replace(
             self,
             kernel=_laid_out(dw.astype(grad_dtype), self.kernel_sharding),
@@ -119,17 +138,28 @@ def by_rows(x: Forms, depth: int) -> Quantized:
 
 
 def by_columns(x: Forms, depth: int) -> Quantized:
-    return x.columnwise or Quantized(transposed(x.plain, depth), depth=x.plain.ndim - depth)
+    return x.columnwise or Quantized(x.plain, depth=x.plain.ndim - depth, flipped=True)
+
+
+def _entries(sharding: NamedSharding, rank: int) -> Spec:
+    if len(sharding.spec) > rank:
+        raise ValueError(f"{sharding.spec} has more entries than its array has axes: {rank}.")
+    return (*sharding.spec, *[None] * (rank - len(sharding.spec)))
 
 
 def permuted(sharding: NamedSharding | None, order: list[int]) -> NamedSharding | None:
     """For its array after `transpose(order)`."""
     if sharding is None:
         return None
-    if len(sharding.spec) > len(order):
-        raise ValueError(f"{sharding.spec} has more entries than its array has axes: {len(order)}.")
-    spec = [*sharding.spec, *[None] * len(order)]
-    return sharding.update(spec=PartitionSpec(*(spec[axis] for axis in order)))
+    spec = _entries(sharding, len(order))
+    return automatic(sharding, [spec[axis] for axis in order])
+
+
+def _at_least(sharding: NamedSharding | None, rank: int) -> NamedSharding | None:
+    """Lets XLA split the other axes too, so that a gathered input's gradient is scattered."""
+    if sharding is None:
+        return None
+    return automatic(sharding, [entry or _FREE for entry in _entries(sharding, rank)])
 
 
 def _laid_out(x: Any, sharding: NamedSharding | None, moved: int = 0) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from ...common._formats import Scaling, round_up
 from .._backend import ops
@@ -16,6 +17,7 @@ from .._backend.grouped_gemm import group_of_rows, grouped_product
 from .._backend.quantized import Forms, Quantized, Request
 from .chain import chain
 from .dense_stage import by_columns, by_rows, kept_for_backward, restored
+from .explicit import joined, run_automatically, spec_of
 from .quantizers import GRADIENT, INPUT, WEIGHT, Quantizers
 from .stages import Stage, Want, check_array
 
@@ -30,7 +32,7 @@ class _GroupedDense(Stage):
     def wants_input(self, training: bool) -> Want:
         return _without_transpose(*self.quantizers.want(INPUT, 1, training))
 
-    def wants_gradient(self) -> Want:
+    def wants_gradient(self, dtype: Any) -> Want:
         return _without_transpose(*self.quantizers.want(GRADIENT, 1, True))
 
     def forward(self, x: Forms, want: Want, dtype: Any, training: bool) -> tuple[Forms, Any]:
@@ -38,7 +40,7 @@ class _GroupedDense(Stage):
         kernel = self.kernel.astype(dtype) if quantizers.policy is None else self.kernel
         w = jax.vmap(lambda one: ops.quantize(one, *quantizers.want(WEIGHT, 1, training)))(kernel)
         b = jax.vmap(lambda one: by_columns(one, 1))(w)
-        y = grouped_product(by_rows(x, 1), b, self.bounds, dtype, quantizers.fast(0), flip=True)
+        y = grouped_product(by_rows(x, 1), b, self.bounds, dtype, quantizers.fast(0))
         w = w._replace(amax=None if w.amax is None else w.amax.max(0))
         return ops.quantize(y, *want), kept_for_backward(quantizers, x, w, x.columnwise is None)
 
@@ -104,6 +106,20 @@ def _check(x: Array, kernel: Array, sizes: Array, bias: Array | None) -> None:
         )
 
 
+def _grouped_dense(
+    x: Array, kernel: Array, sizes: Array, bias: Array | None, quantizers: Quantizers, valid: Array
+) -> Array:
+    if quantizers.policy is None:
+        y, _ = chain(x, _GroupedDense(kernel, _bounds(sizes), quantizers))
+    else:
+        y = _in_whole_blocks(x, kernel, sizes, quantizers)
+    if bias is not None:
+        # In float32, because the gradient is a sum over rows.
+        rows = bias.astype(jnp.float32).at[group_of_rows(_bounds(sizes), len(x))]
+        y += rows.get(mode="fill", fill_value=0).astype(y.dtype)
+    return jnp.where(valid, y, jnp.nan)
+
+
 def grouped_dense(
     x: Array,
     kernel: Array,
@@ -124,13 +140,6 @@ def grouped_dense(
         raise ValueError(
             f"group_sizes is {sizes.tolist()}, expected counts that add up to at most {len(x)}."
         )
-    sizes = jnp.where(valid, sizes, 0).astype(jnp.int32)
-    if quantizers.policy is None:
-        y, _ = chain(x, _GroupedDense(kernel, _bounds(sizes), quantizers))
-    else:
-        y = _in_whole_blocks(x, kernel, sizes, quantizers)
-    if bias is not None:
-        # In float32, because the gradient is a sum over rows.
-        rows = jnp.asarray(bias, jnp.float32).at[group_of_rows(_bounds(sizes), len(x))]
-        y += rows.get(mode="fill", fill_value=0).astype(y.dtype)
-    return jnp.where(valid, y, jnp.nan)
+    arguments = (x, kernel, jnp.where(valid, sizes, 0).astype(jnp.int32), bias, quantizers, valid)
+    spec = PartitionSpec(*joined(spec_of(x)[:1], spec_of(kernel)[2:]))
+    return run_automatically(_grouped_dense, jax.tree.map(jnp.asarray, arguments), lambda: spec)

@@ -12,6 +12,7 @@ from jax import Array
 from ...common._activations import Nonlinearity
 from .._backend import ops
 from .._backend.quantized import Forms, Request, static
+from .explicit import Spec
 
 Shape = tuple[int, ...]
 Want = tuple[Request, Array | None]  # with the delayed scale
@@ -41,10 +42,14 @@ class Stage:
         """Also checks the parameters."""
         return shape
 
+    def output_spec(self, spec: Spec) -> Spec:
+        """On a mesh with explicit axes."""
+        return spec
+
     def wants_input(self, training: bool) -> Want:
         return AS_IS
 
-    def wants_gradient(self) -> Want:
+    def wants_gradient(self, dtype: Any) -> Want:
         return AS_IS
 
     def forward(self, x: Forms, want: Want, dtype: Any, training: bool) -> tuple[Forms, Any]:
@@ -108,6 +113,9 @@ class Activate(Stage):
                 f"expected {parts[0]} as its last size but one."
             )
         return (*shape[:-2], shape[-1])
+
+    def output_spec(self, spec: Spec) -> Spec:
+        return (*spec[:-2], spec[-1])
 
     def forward(self, x: Forms, want: Want, dtype: Any, training: bool) -> tuple[Forms, Any]:
         y = _produced(lambda *w: ops.activation_forward(x.plain, self.function, *w), 1, want)
