@@ -42,7 +42,7 @@ def draw(seed, **fixed):
         bias_type=pick.choice(["no_bias", "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"]),
         bias=pick.choice(["bhqk", "1hqk", "b1qk", "11qk", "b11k", "1hq1"]),
         wide_bias=pick.choice([True, False]),
-        softcap=sometimes(2.0, 50.0) or 0.0,
+        softcap=sometimes(2.0, 50.0, 1e5) or 0.0,
         softmax_type=sometimes("off-by-one", "learnable") or "vanilla",
         scale=sometimes(0.05, -0.1),
         dropout=sometimes(0.1, 0.5) or 0.0,

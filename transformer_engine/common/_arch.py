@@ -23,8 +23,9 @@ class Arch:
     blaslt_scalings: list[str]  # which of "tensor", "block" and "mx" go to the BLASLt adapter
     gemm_alignment: int  # FP8 operands are zero-padded to a multiple of this, both ways
     workspace_mib: int
-    # For each of our attention kernels: the tokens held and streamed, the waves and the stages.
-    attention_tiles: dict[str, list[int]]
+    # For 16-bit heads of up to each size, and each of our attention kernels: the tokens that it
+    # holds, those that it streams at a time, its waves and its pipeline stages.
+    attention_tiles: dict[str, dict[str, list[int]]]
     attention: list[str]  # which of "aiter" (assembly), "ck" and "aotriton" cover it, best first
     mx_layouts: list[str] = field(default_factory=list)  # orders of MX scales that BLASLt may want
     gemm_faults: list[dict[str, Any]] = field(default_factory=list)  # see _gemm_faults.py

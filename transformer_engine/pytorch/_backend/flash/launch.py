@@ -74,6 +74,7 @@ def _rule(p: Problem, arch: Arch) -> Rule:
         scale=p.scale,
         plain=_(plain),
         softcap=p.softcap or None,
+        fine_cap=_(p.softcap > (8 if p.q.element_size() == 4 else 256)),
         bias=_grid(p.bias),
         slopes=_grid(p.slopes),
         hidden=_grid(p.hidden),

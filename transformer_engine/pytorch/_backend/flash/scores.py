@@ -41,6 +41,7 @@ class Rule(NamedTuple):
     scale: Any
     plain: Any  # the scale is positive and the only change, so it can wait for the exponential
     softcap: Any
+    fine_cap: Any  # the error of a plain tanh, times the cap, would show
     bias: Any  # a Grid, as are the next two
     slopes: Any
     hidden: Any  # by token if packed, where the bias is by place
@@ -82,11 +83,14 @@ def cells(grid: Grid, rule: Rule, q: Tile, k: Tile, FLIP: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero the exponential cancels, and a large cap would magnify what is lost."""
-    square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15)))
-    return tl.where(square < 0.01, series, 1 - tl.fdiv(2.0, 1 + tl.exp2(x * (2 * LOG2E))))
+def _tanh(x: tl.tensor, factor: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
+    """Of `x * factor`. Near zero the exponential cancels, which leaves an error of 2e-7."""
+    result = 1 - tl.fdiv(2.0, 1 + tl.exp2(x * (factor * (2 * LOG2E))))
+    if FINE:
+        x *= factor
+        square = x * x
+        result = tl.where(square < 0.01, x * (1 + square * (-1 / 3 + square * (2 / 15))), result)
+    return result
 
 
 @triton.jit
@@ -100,7 +104,7 @@ def scores_of(
         if rule.bias_first:
             scores += bias.to(tl.float32)
     if rule.softcap is not None:
-        capped = _tanh(scores * (rule.scale / rule.softcap))
+        capped = _tanh(scores, rule.scale / rule.softcap, rule.fine_cap)
         scores, slope = capped * rule.softcap, 1 - capped * capped
     elif not rule.plain:
         scores *= rule.scale

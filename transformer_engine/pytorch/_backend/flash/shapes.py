@@ -7,7 +7,6 @@ from typing import Any
 from ....common._arch import Arch
 from .ops import Problem
 
-_ROW_BYTES = 256  # the table's tiles are for heads of up to this
 _LEAST = 16  # of a matrix instruction
 
 
@@ -15,33 +14,28 @@ def width_of(size: int) -> int:
     return max(_LEAST, 1 << (size - 1).bit_length())
 
 
-def _has_grids(problem: Problem) -> bool:
-    return problem.bias is not None or problem.hidden is not None
+def _tile(kernel: str, problem: Problem, arch: Arch) -> list[int]:
+    width, size = width_of(max(problem.q.shape[3], problem.v.shape[3])), problem.q.element_size()
+    if size == 4:
+        return [32 if width <= 128 else 16, 32 if width <= 64 else 16, 4, 1]
+    tiles = next(row for widest, row in arch.attention_tiles.items() if width <= int(widest))
+    held, step, waves, stages = tiles[kernel]
+    if size == 1:
+        step = max(step * (2 if width <= 128 else 1), 32)
+    if problem.bias is not None or problem.hidden is not None:  # their tiles need room too
+        step, stages = step // (1 if kernel == "forward" and size > 1 else 2), min(stages, 2)
+    return [held, max(step, 32 if size == 1 else _LEAST), waves, stages]
 
 
 def constants(kernel: str, problem: Problem, arch: Arch, rows: int | None = None) -> dict[str, Any]:
-    """For "forward", "queries" or "keys". `rows` is the most that a sequence gives a program."""
-    held, step, waves, stages = arch.attention_tiles[kernel]
-    size = problem.q.element_size()
-    row_bytes = width_of(max(problem.q.shape[3], problem.v.shape[3])) * size
-    grids = _has_grids(problem)
-    extras = problem.slopes is not None or problem.seeds is not None or problem.softcap > 0
-    if row_bytes > _ROW_BYTES or grids or (extras and kernel != "forward"):
-        step //= 2
-    if row_bytes > _ROW_BYTES:
-        stages = min(stages, 2)
-    if size == 4:
-        held, step, waves, stages = 32, 32 if row_bytes <= _ROW_BYTES else 16, 4, 1
-    if rows is not None and rows <= held // 2:
-        held, step, waves = _LEAST if rows <= _LEAST else held // 2, min(step, 64), min(waves, 4)
-    return {
-        "HELD": held,
-        "STEP": max(step, _LEAST * (2 if size == 1 else 1)),
-        # A second loop, for tiles that need no mask, doubles the code. It pays where all else is cheap.
-        "SPLIT": not grids and size < 4 and held > _LEAST,
-        "num_warps": waves,
-        "num_stages": stages,
-    }
+    """For "forward", "queries" or "keys". `rows` is the most that a sequence has for the tiles."""
+    held, step, waves, stages = _tile(kernel, problem, arch)
+    if rows is not None and rows <= _LEAST:
+        held, waves = _LEAST, min(waves, 4)
+    # A second loop, for tiles that need no mask, doubles the code. It pays where all else is cheap.
+    split = problem.bias is None and problem.hidden is None and problem.q.element_size() < 4
+    options = {"num_warps": waves, "num_stages": stages}
+    return {"HELD": held, "STEP": step, "SPLIT": split and held > _LEAST, **options}
 
 
 def shrunk(constants: dict[str, Any]) -> dict[str, Any] | None:
