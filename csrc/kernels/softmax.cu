@@ -13,17 +13,22 @@ struct Max {
   TE_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// What `read` makes of each of a thread's packs in a row of `n` values.
-template <class T, class Read>
+// A thread's packs in a row of `n` values: what `decode` makes of what `load` gives for a column.
+// They are two steps so that all the loads are under way before the first is waited for.
+template <class T, class Load, class Decode>
 struct Share {
-  const Read read;
+  const Load load;
+  const Decode decode;
   const int first, step, n;
-  decltype(read(0)) held[kHeld];
+  decltype(decode(load(0), 0)) held[kHeld];
 
-  TE_DEVICE Share(const Member<T>& me, const T* row, int n, Read read)
-      : read(read), first(me.first_column(row)), step(me.step()), n(n) {
+  TE_DEVICE Share(const Member<T>& me, const T* row, int n, Load load, Decode decode)
+      : load(load), decode(decode), first(me.first_column(row)), step(me.step()), n(n) {
+    decltype(load(0)) loaded[kHeld];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held[i] = read(first + i * step);
+    for (int i = 0; i < kHeld; ++i) loaded[i] = load(first + i * step);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held[i] = decode(loaded[i], first + i * step);
   }
 
   template <class Function>
@@ -32,7 +37,7 @@ struct Share {
     for (int i = 0; i < kHeld; ++i) function(held[i], first + i * step);
 #pragma unroll 1
     for (int column = first + kHeld * step; column < n; column += step) {
-      function(read(column), column);
+      function(decode(load(column), column), column);
     }
   }
 };
@@ -50,23 +55,31 @@ struct Forward {
   TeamShape shape;
 };
 
-// The scaled scores from `column` on, with -inf for those that are hidden or outside [0, end).
+// The values from `column` on, in a row whose keys are hidden from `end` on.
 template <class T, int N = Pack<T>::kSize>
-TE_DEVICE Floats<N> load_scores(const T* row, const uint8_t* mask, int column, int end,
-                                float scale) {
-  using Bytes = Pack<uint8_t, N>;
-  Floats<N> scores;
-#pragma unroll
-  for (int j = 0; j < N; ++j) scores[j] = -INFINITY;
-  if (TE_AFRESH(column) >= end) return scores;
-  const Pack<T> x = Pack<T>::load(row, column, end);
-  const Bytes hidden = mask ? Bytes::load(mask, column, end) : Bytes{};
-#pragma unroll
-  for (int j = 0; j < N; ++j) {
-    if (unsigned(column + j) < unsigned(end) && !hidden.unit(j)) scores[j] = x[j] * scale;
+struct Masked {
+  Pack<T> x;
+  Pack<uint8_t, N> hidden;
+
+  TE_DEVICE static Masked load(const T* row, const uint8_t* mask, int column, int end) {
+    Masked masked{};
+    if (TE_AFRESH(column) >= end) return masked;
+    masked.x = Pack<T>::load(row, column, end);
+    if (mask) masked.hidden = Pack<uint8_t, N>::load(mask, column, end);
+    return masked;
   }
-  return scores;
-}
+
+  // With -inf for those that are hidden, or outside the row.
+  TE_DEVICE Floats<N> scores(int column, int end, float scale) const {
+    Floats<N> scores;
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      const bool visible = unsigned(column + j) < unsigned(end) && !hidden.unit(j);
+      scores[j] = visible ? x[j] * scale : -INFINITY;
+    }
+    return scores;
+  }
+};
 
 template <class T>
 TE_KERNEL(kLargestTeam, 2)
@@ -81,10 +94,11 @@ void softmax_forward_kernel(TE_PARAMS Forward<T> p) {
   const int visible = reach < 0 ? 0 : reach < n ? int(reach) : n;
   const uint8_t* mask = p.mask + matrix / p.heads * p.batch_stride +
                         matrix % p.heads * p.head_stride + query * p.query_stride;
-  const auto read = [&](int column) {
-    return load_scores(p.x + start, mask, column, visible, p.scale);
+  const auto load = [&](int column) { return Masked<T>::load(p.x + start, mask, column, visible); };
+  const auto decode = [&](const Masked<T>& x, int column) {
+    return x.scores(column, visible, p.scale);
   };
-  const Share<T, decltype(read)> share(me, p.x + start, n, read);
+  const Share<T, decltype(load), decltype(decode)> share(me, p.x + start, n, load, decode);
 
   float top[1] = {-INFINITY}, sum[1] = {0};
   share.for_each([&](const Scores& scores, int) {
@@ -129,10 +143,11 @@ void softmax_backward_kernel(TE_PARAMS Backward<T> p) {
   const Member<T> me(p.shape);
   const int n = me.team < p.m ? p.n : 0;
   const int64_t start = me.team * p.n;
-  const auto read = [&](int column) {
+  const auto load = [&](int column) {
     return Pair{P::load(p.dy + start, column, n), P::load(p.y + start, column, n)};
   };
-  const Share<T, decltype(read)> share(me, p.y + start, n, read);
+  const auto as_is = [](const Pair& pair, int) { return pair; };
+  const Share<T, decltype(load), decltype(as_is)> share(me, p.y + start, n, load, as_is);
 
   float mean[1] = {0};
   share.for_each([&](const Pair& pair, int) {
