@@ -14,10 +14,16 @@ B, H, G, D = 3, 4, 2, 16
 CAUSAL = (-1, 0)
 
 
-@pytest.fixture(params=["best", "unfused"])
+def keep_only(monkeypatch, *names):
+    kept = [backend for backend in _backends.BACKENDS if backend.name in names]
+    monkeypatch.setattr(_backends, "BACKENDS", kept)
+
+
+# On the CPU, "sdpa" is the best.
+@pytest.fixture(params=["best", "unfused", *(["sdpa"] if torch.cuda.is_available() else [])])
 def backend(request, monkeypatch):
-    if request.param == "unfused":
-        monkeypatch.setattr(_backends, "BACKENDS", _backends.BACKENDS[-1:])
+    if request.param != "best":
+        keep_only(monkeypatch, request.param, "unfused")
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
@@ -28,6 +34,7 @@ def dtype(request):
 @pytest.fixture
 def sdpa_calls(monkeypatch):
     """The (mask, is_causal) of each call to PyTorch's fused attention."""
+    keep_only(monkeypatch, "sdpa", "unfused")
     calls, real = [], _sdpa.scaled_dot_product_attention
 
     def spy(q, k, v, mask, dropout, causal, **options):
@@ -348,7 +355,8 @@ def test_compiles(case, device):
     assert_same_function(got, qkv, attention(device)(*qkv, **call), qkv)
 
 
-def test_reports_its_back_end(device):
+def test_reports_its_back_end(device, monkeypatch):
+    keep_only(monkeypatch, "sdpa", "unfused")
     attention(device)(*operands(device))
     attention(device, softcap=1.0)(*operands(device))
     used = te.backends_used()["attention"]

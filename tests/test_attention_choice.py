@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from attention_formulas import assert_same_function
-from test_attention import B, attention, operands
+from test_attention import B, attention, keep_only, operands
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -28,11 +28,6 @@ def served_by(module, *arguments, **call):
         module(*arguments, **call)
         (name,) = te.backends_used()["attention"]
     return name
-
-
-def keep_only(monkeypatch, *names):
-    kept = [backend for backend in _backends.BACKENDS if backend.name in names]
-    monkeypatch.setattr(_backends, "BACKENDS", kept)
 
 
 def test_both_tables_have_one_order():

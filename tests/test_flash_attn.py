@@ -8,10 +8,21 @@ import pytest
 import torch
 from attention_formulas import assert_same_function, attended, exact
 from doubles import flash_attn as double
-from test_attention import CAUSAL, B, D, G, H, attention, each_sequence, integers, operands
+from test_attention import (
+    CAUSAL,
+    B,
+    D,
+    G,
+    H,
+    attention,
+    each_sequence,
+    integers,
+    keep_only,
+    operands,
+)
 
 from transformer_engine.pytorch._selftest import worker
-from transformer_engine.pytorch.attention import _backends, _flash_attn
+from transformer_engine.pytorch.attention import _flash_attn
 
 BF16 = torch.bfloat16
 FROM_THE_END = {"window": CAUSAL, "bottom_right": True}
@@ -20,8 +31,7 @@ FROM_THE_END = {"window": CAUSAL, "bottom_right": True}
 @pytest.fixture
 def calls(monkeypatch):
     """Installs the double, with only this back end. Holds the `deterministic` of each call."""
-    only = [backend for backend in _backends.BACKENDS if backend.name == "flash-attn"]
-    monkeypatch.setattr(_backends, "BACKENDS", only)
+    keep_only(monkeypatch, "flash-attn")
     monkeypatch.setattr(_flash_attn, "_load", lambda: double)
     monkeypatch.setattr(_flash_attn, "_why_absent", lambda device: None)
     monkeypatch.setattr(torch.version, "hip", None)
