@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from flax import linen as nn
 from llama_runs import Size
 
 import transformer_engine.jax as te
+
+_TEMPERATURE = 0.6
 
 
 class Llama(nn.Module):
@@ -56,28 +59,28 @@ class Llama(nn.Module):
         wanted = jax.nn.one_hot(windows[:, 1:], VOCABULARY)
         return -(wanted * jax.nn.log_softmax(logits)).sum(-1).mean()
 
-    def generate(
-        self, params: Any, prompt: bytes, count: int, seed: int, temperature: float = 0.6
-    ) -> bytes:
-        """Return `prompt` and `count` more bytes, sampled one at a time with a key-value cache."""
+    def generate(self, params: Any, prompt: bytes, count: int, seed: int) -> bytes:
+        """Return `prompt` and `count` more bytes."""
         given = jnp.array([*prompt, *[-1] * count])
+        return prompt[:1] + bytes(_sample(self, params, given, random_key(seed)).tolist())
 
-        @jax.jit
-        def sample(params: Any, key: jax.Array) -> jax.Array:
-            def step(carry: Any, inputs: Any) -> Any:
-                (cache, token), (following, key) = carry, inputs
-                variables = {"params": params, **cache}
-                logits, cache = self.apply(variables, token[None, None], True, mutable="cache")
-                drawn = jax.random.categorical(key, logits[0, 0] / temperature)
-                token = jnp.where(following < 0, drawn, following)
-                return (cache, token), token
 
-            # A first call with no cache makes an empty one, as long as its input.
-            _, cache = self.apply({"params": params}, given[None], True, mutable="cache")
-            keys = jax.random.split(key, len(given) - 1)
-            return jax.lax.scan(step, (cache, given[0]), (given[1:], keys))[1]
+@functools.partial(jax.jit, static_argnums=0)
+def _sample(model: Llama, params: Any, given: jax.Array, key: jax.Array) -> jax.Array:
+    """`given[1:]`, with its negative entries drawn one at a time over a key-value cache."""
 
-        return prompt[:1] + bytes(sample(params, random_key(seed)).tolist())
+    def step(carry: Any, inputs: Any) -> Any:
+        (cache, token), (following, key) = carry, inputs
+        variables = {"params": params, **cache}
+        logits, cache = model.apply(variables, token[None, None], decode=True, mutable="cache")
+        drawn = jax.random.categorical(key, logits[0, 0] / _TEMPERATURE)
+        token = jnp.where(following < 0, drawn, following)
+        return (cache, token), token
+
+    # A first call with no cache makes an empty one, as long as its input.
+    _, cache = model.apply({"params": params}, given[None], decode=True, mutable="cache")
+    keys = jax.random.split(key, len(given) - 1)
+    return jax.lax.scan(step, (cache, given[0]), (given[1:], keys))[1]
 
 
 def random_key(seed: int) -> jax.Array:

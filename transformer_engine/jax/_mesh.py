@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
+from typing import Any
+
 import jax
 from jax._src import mesh as mesh_internals
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-
-_USE_AUTO = "Make the mesh with axis_types of jax.sharding.AxisType.Auto, or use shard_map."
 
 
 def current_mesh() -> Mesh | AbstractMesh:
@@ -28,29 +30,39 @@ def axis_size(name: str | None, source: str) -> int:
 
 def layout(spec: PartitionSpec) -> NamedSharding | None:
     """`spec` on the current mesh, less the axes that `shard_map` has split, if any is left."""
-    mesh, abstract = current_mesh(), jax.sharding.get_abstract_mesh()
-    entries, is_split = list(spec), False
-    for axis, entry in enumerate(spec):
-        if entry is not None and entry is not PartitionSpec.UNCONSTRAINED:
-            names = (entry,) if isinstance(entry, str) else entry
-            for name in names:
-                axis_size(name, f"An axis in {spec}")
-                if name in abstract.explicit_axes:
-                    raise ValueError(f"{spec} names the explicit mesh axis {name!r}. {_USE_AUTO}")
-            entries[axis] = (
-                tuple(name for name in names if name not in abstract.manual_axes) or None
-            )
-            is_split |= entries[axis] is not None
-    return NamedSharding(mesh, PartitionSpec(*entries)) if is_split and not mesh.empty else None
+    mesh = current_mesh()
+    for name in (name for entry in spec for name in _names(entry)):
+        axis_size(name, f"An axis in {spec}")
+    spec = _only(spec, {*mesh.axis_names} - {*jax.sharding.get_abstract_mesh().manual_axes})
+    return NamedSharding(mesh, spec) if any(map(_names, spec)) else None
 
 
 def constrain(x: jax.Array, spec: PartitionSpec) -> jax.Array:
     """Lay `x` out as `layout(spec)` says."""
-    sharding = layout(spec)
-    return x if sharding is None else jax.lax.with_sharding_constraint(x, sharding)
+    if (sharding := layout(spec)) is None:
+        return x
+    mesh, spec = sharding.mesh, sharding.spec
+    if explicit := mesh.abstract_mesh.explicit_axes:
+        # An explicit axis cannot be left open, or split a size that it does not divide.
+        entries = (
+            None if size % math.prod(mesh.shape[name] for name in names) else names or None
+            for names, size in zip(map(_names, _only(spec, explicit)), x.shape)
+        )
+        x = jax.sharding.reshard(x, PartitionSpec(*entries))
+        spec = _only(spec, mesh.abstract_mesh.auto_axes)
+    if not any(map(_names, spec)):
+        return x
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
 
-def check_auto(name: str, x: jax.Array) -> None:
-    """Refuse an array whose type holds its sharding, as on `jax.make_mesh`'s default axes."""
-    if any(jax.typeof(x).sharding.spec):
-        raise ValueError(f"{name} is {jax.typeof(x)}, split over explicit mesh axes. {_USE_AUTO}")
+def _names(entry: Any) -> tuple[str, ...]:
+    if entry is None or entry is PartitionSpec.UNCONSTRAINED:
+        return ()
+    return (entry,) if isinstance(entry, str) else entry
+
+
+def _only(spec: PartitionSpec, axes: Collection[str]) -> PartitionSpec:
+    def kept(entry: Any) -> Any:
+        return tuple(name for name in _names(entry) if name in axes) or None
+
+    return PartitionSpec(*(kept(entry) if _names(entry) else entry for entry in spec))

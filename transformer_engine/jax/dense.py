@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from . import _core
-from ._mesh import axis_size, check_auto, layout
+from ._mesh import axis_size, layout
 from .cpp_extensions import CollectiveOp, CollectiveOpSet, noop_collective_op_set
 from .quantize import QuantizerSet, noop_quantizer_set
 from .sharding import _spec_of, global_mesh_resource
@@ -36,8 +36,6 @@ def dense(
     """
     if not isinstance(quantizer_set, QuantizerSet):
         raise TypeError(f"quantizer_set is {quantizer_set!r}, expected a QuantizerSet.")
-    check_auto("x", x)
-    check_auto("kernel", kernel)
     rank = x.ndim + kernel.ndim - sum(map(len, contracting_dims))
     output = layout(_spec_of(output_axes, rank, "output_axes"))
     if output is None and collective_op_set.forward is CollectiveOp.REDUCE_SCATTER:

@@ -180,7 +180,7 @@ class MultiHeadAttention(nn.Module):
         if self.fuse_qkv_params and memory is None and width == kv_width:
             first = self._normed("qkv", (3, width), side_by_side(query_init, init, init), False)
             joined, normed = first(x)
-            parts = jnp.unstack(checkpoint_name(joined, "combined_qkv_proj"), axis=2)
+            parts = self._apart(joined, "combined_qkv_proj")
         else:
             tapped = memory is None or not self.fuse_qkv_params
             query, normed = self._normed("query", (width,), query_init, tapped)(x)
@@ -197,11 +197,17 @@ class MultiHeadAttention(nn.Module):
         dense = functools.partial(DenseGeneral, input_axes=self._whole_tokens)
         if self.fuse_qkv_params:
             joined = dense(**self._inward("kv", (2, width), side_by_side(init, init)))(source)
-            return jnp.unstack(checkpoint_name(joined, "combined_kv_proj"), axis=2)
+            return self._apart(joined, "combined_kv_proj")
         return tuple(
             checkpoint_name(dense(**self._inward(name, (width,), init))(source), f"{name}_proj")
             for name in ("key", "value")
         )
+
+    @nn.nowrap
+    def _apart(self, joined: jax.Array, name: str) -> tuple[jax.Array, ...]:
+        """Left open, the layout of the joined gradient would follow a split sequence."""
+        names = *token_axes(self, False), axes.JOINED_AXES, axes.HIDDEN_TP_AXES
+        return jnp.unstack(checkpoint_name(constrain(joined, names), name), axis=2)
 
     @property
     def _whole_tokens(self) -> tuple[str, ...]:

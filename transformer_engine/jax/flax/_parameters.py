@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from ...common._checks import check_choice, check_size
 from .._core import Norm
-from .._mesh import check_auto, constrain, current_mesh, layout
+from .._mesh import constrain, current_mesh, layout
 from ..sharding import _spec_of
 
 Axes = Sequence[str | None]
@@ -33,7 +33,6 @@ def floating(name: str, x: Any, least_rank: int = 1) -> jax.Array:
         raise TypeError(f"{name} {kind}, expected a floating-point array.")
     if x.ndim < least_rank:
         raise ValueError(f"{name} has shape {x.shape}, expected at least {least_rank} axes.")
-    check_auto(name, x)
     return jnp.asarray(x)
 
 
@@ -47,6 +46,17 @@ def laid_out(module: nn.Module, field: str, x: jax.Array) -> jax.Array:
 
 
 class _Boxed(nn.LogicallyPartitioned):
+    """Flax's box for a parameter with logical axes, mended for two places where that one fails."""
+
+    def unbox(self, apply_constraint: bool = True) -> Any:
+        """Flax's constraint is only for automatic mesh axes."""
+        mesh, value = jax.sharding.get_abstract_mesh(), self.value
+        if not mesh.explicit_axes and not mesh.manual_axes:
+            return super().unbox(apply_constraint)
+        if apply_constraint and isinstance(value, jax.Array) and len(self.names) == value.ndim:
+            return constrain(value, _spec_of(self.names, value.ndim, "names"))
+        return value
+
     def to_nnx_metadata(self) -> dict[str, Any]:
         """NNX shards a variable as it makes it, and fails on a name that the mesh cannot place."""
         known = {None, *current_mesh().axis_names, *dict(nn.get_logical_axis_rules())}
@@ -62,9 +72,7 @@ def parameter(
     if axes_field is not None:
         axes = getattr(module, axes_field) or ()
         sharding(module, axes_field, len(shape))  # so that an error names the field
-    value = module.param(name, lambda key: _Boxed(init(key, shape, module.dtype), tuple(axes)))
-    check_auto(name, value)
-    return value
+    return module.param(name, lambda key: _Boxed(init(key, shape, module.dtype), tuple(axes)))
 
 
 def side_by_side(*inits: Initializer) -> Initializer:
