@@ -185,9 +185,19 @@ class Case:
         for name, idle in {"out": blind, "q": blind, "k": unseen, "v": unseen}.items():
             assert not np.asarray(results[name])[idle].any(), (name, self)
 
+    def kept(self):
+        """Dropout's factor for each score, [b, h, q, k], read off uniform weights."""
+        x = self.inputs()[0]
+        eye = np.eye(self.keys, self.dv, dtype=x["v"].dtype)[:, None]
+        x |= {"q": 0 * x["q"], "v": np.broadcast_to(eye, x["v"].shape)}
+        arguments = x, self.layout()[0]
+        kept = np.asarray(compile_for_tests(self.attend, *arguments)(*arguments) != 0)
+        return kept.swapaxes(1, 2)[..., : self.keys] / (1 - self.options["dropout_probability"])
+
     def check(self, train=None):
         arguments = (*self.inputs(), self.layout()[0])
-        self.assert_right(compile_for_tests(train or self.train, *arguments)(*arguments))
+        results = compile_for_tests(train or self.train, *arguments)(*arguments)
+        self.assert_right(results, self.kept() if "dropout_probability" in self.options else 1.0)
 
     def reordered(self, tree, shards, inverse=False):
         """With all that runs along the sequence in the load-balancing order, or back out of it."""
@@ -202,6 +212,11 @@ class Case:
 
     def along_sequence(self, x):
         return x.shape[1:2] == (self.queries,)
+
+    def dropping(self, rate):
+        return self.but(
+            options=self.options | {"dropout_probability": rate, "seed": np.uint32([0, 7])}
+        )
 
     def split(self, strategy, balanced, **options):
         """Under context parallelism over the axis "cp"."""

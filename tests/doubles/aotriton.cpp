@@ -138,7 +138,10 @@ hipError_t attn_fwd(const attn_fwd_params& p, int32_t version, Stream, const att
     if (!counter || *counter != 0) return crash("tiles would be skipped"), hipSuccess;
     *counter = 1;
   }
-  for_each_head(p, [&](const Head& head, auto&&...) { head.forward(head.queries); });
+  for_each_head(p, [&](const Head& head, auto&&...) {
+    head.forward(head.queries);
+    std::replace(head.lse, head.lse + head.queries, -INFINITY, INFINITY);  // where no key is seen
+  });
   return hipSuccess;
 }
 
@@ -175,3 +178,7 @@ hipError_t attn_bwd(const attn_bwd_params& p, int32_t version, Stream,
 
 }  // namespace v3::flash
 }  // namespace AOTRITON_NS
+
+extern "C" __attribute__((visibility("default"))) int doubles_aotriton_release() {
+  return AOTRITON_VERSION_MINOR;
+}

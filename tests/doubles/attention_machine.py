@@ -1,6 +1,7 @@
 """A machine whose build has the attention libraries that cover its card."""
 
 import contextlib
+import ctypes
 from unittest import mock
 
 import pytest
@@ -12,7 +13,8 @@ from transformer_engine.pytorch.attention import _vendor
 
 from .machine import LIBRARY, running_as
 
-HAS_AOTRITON = LIBRARY.with_name("libte_aotriton_double.so").exists()
+_AOTRITON = LIBRARY.with_name("libte_aotriton_double.so")
+HAS_AOTRITON = _AOTRITON.exists()
 _needs_headers = pytest.mark.skipif(
     not HAS_AOTRITON, reason="AOTriton's headers come with ROCm's PyTorch, or NVTE_AOTRITON_PATH"
 )
@@ -25,6 +27,9 @@ def with_attention(card, only=None, compute_units=304, ck_kernels=None):
     record = Build(
         "hip",
         [card],
+        {"aotriton": f"0.{ctypes.CDLL(_AOTRITON).doubles_aotriton_release()}"}
+        if HAS_AOTRITON
+        else {},
         attention={
             card: {name: "left out" * (name not in built) for name in _arch.find(card).attention}
         },

@@ -6,15 +6,17 @@ The adapters in csrc/attention check again what they depend on.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ._arch import Arch
 from ._build import build
 from ._ck_kernels import HEAD_SIZES, CkKernel
-from ._formats import ceil_div
+from ._formats import ceil_div, round_up
 from ._op_table import AttentionLibrary
 
 NAMES = {"aiter": "AITER's assembly", "ck": "CK", "aotriton": "AOTriton"}
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+NO_ADAPTERS = "the CPU reference has no adapters"
 VECTOR = 8  # head sizes and strides are multiples of this
 _INDEX_LIMIT = 1 << 31
 
@@ -63,6 +65,65 @@ class Problem(NamedTuple):
         padded = self.sequences * self.queries if library == AttentionLibrary.AOTRITON else 0
         return self.heads * max(self.tokens, padded)
 
+    @property
+    def distinct_bias_rows(self) -> bool:
+        """CK's last backward tile counts on rows past the end lying outside the bias."""
+        return self.training and self.queries % 32 != 0
+
+    @property
+    def dbias_shape(self) -> tuple[int, ...] | None:
+        if self.bias != "dbias":
+            return None
+        return self.sequences, self.heads, self.queries, round_up(self.keys, VECTOR)
+
+    def sums_shape(self, library: AttentionLibrary) -> tuple[int, ...] | None:
+        """That of `dq_sums`."""
+        if library == AttentionLibrary.AOTRITON:
+            return None
+        batch, queries = (1, self.tokens) if self.packed else (self.sequences, self.queries)
+        return batch, self.heads, self.splits, queries, self.head_size
+
+    def gradient_heads(self, library: AttentionLibrary, groups: int) -> int:
+        """Those of `dk` and `dv`."""
+        return groups if library == AttentionLibrary.AOTRITON else self.heads
+
+    def attributes(self, library: AttentionLibrary, scale: float, dropout: float) -> dict[str, Any]:
+        """Those that both ops have, in the op table's order."""
+        return {
+            "library": int(library),
+            "longest_q": self.queries,
+            "longest_k": self.keys,
+            "left": self.left,
+            "right": self.right,
+            "bottom_right": bool(self.bottom_right),
+            "scale": scale,
+            "dropout": dropout,
+        }
+
+
+def needs_counter(library: AttentionLibrary) -> bool:
+    return library == AttentionLibrary.AOTRITON
+
+
+def has_row_for_each_sequence(library: AttentionLibrary) -> bool:
+    """Whether `lse` of packed sequences is [sequences, heads, longest], and not [heads, tokens]."""
+    if library != AttentionLibrary.AOTRITON:
+        return False
+    return [int(part) for part in build().versions["aotriton"].split(".")[:2]] < [0, 12]
+
+
+def has_forward_assembly(arch: Arch, compute_units: int) -> bool:
+    return arch.aiter_forward_units is None or compute_units in arch.aiter_forward_units
+
+
+def why_no_library(scale: float, dropout: float, max_logit: bool) -> str:
+    """What no outside library does, AMD's or another's."""
+    if max_logit:
+        return "it does not return the largest logit"
+    if scale <= 0 or dropout == 1:
+        return "it needs a positive scale and a dropout below 1"
+    return ""
+
 
 def why_absent(library: str, arch: Arch) -> str:
     """Why no call can go to "aiter", "ck" or "aotriton" on a card; empty if some can."""
@@ -74,7 +135,7 @@ def why_absent(library: str, arch: Arch) -> str:
 def choose(library: str, problem: Problem, forward_assembly: bool) -> Passes | str:
     """What runs each pass under a library that is present, or why that declines.
 
-    `forward_assembly` says whether the card's compute units are as `aiter_forward_units` asks.
+    `forward_assembly` is what `has_forward_assembly` says of the card.
     """
     if problem.head_size > HEAD_SIZES[-1]:
         return f"its head sizes end at {HEAD_SIZES[-1]}"
@@ -91,9 +152,9 @@ def choose(library: str, problem: Problem, forward_assembly: bool) -> Passes | s
     if library == "aiter":
         if reason := _why_no_assembly(problem):
             return reason
-        if forward_assembly and _has_forward_assembly(problem):
+        if forward_assembly and _suits_forward_assembly(problem):
             forward = AttentionLibrary.AITER
-        if problem.training and _has_backward_assembly(problem):
+        if problem.training and _suits_backward_assembly(problem):
             backward = AttentionLibrary.AITER
         if forward == backward == AttentionLibrary.CK:
             return "it has no kernel for this dtype, head size, mask and layout"
@@ -173,7 +234,7 @@ def _why_no_assembly(problem: Problem) -> str:
     return ""
 
 
-def _has_forward_assembly(problem: Problem) -> bool:
+def _suits_forward_assembly(problem: Problem) -> bool:
     return (
         (problem.dtype, problem.head_size) == ("bf16", 128)
         and problem.left < 0
@@ -184,7 +245,7 @@ def _has_forward_assembly(problem: Problem) -> bool:
     )
 
 
-def _has_backward_assembly(problem: Problem) -> bool:
+def _suits_backward_assembly(problem: Problem) -> bool:
     plain = problem.left < 0 and problem.right <= 0
     windowed = problem.left > 0 and problem.right >= 0 and 64 < problem.head_size <= 128
     return (

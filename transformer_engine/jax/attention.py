@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from ..common._checks import check_choice, check_probability, check_size, check_window
 from ._attention import backends, request
-from ._attention.call import Call
+from ._attention.call import Call, Operands, nothing_seen, rounded
 from ._attention.context import Context, check_order, original_index
 from ._attention.descriptor import SequenceDescriptor
 from ._attention.function import Plan, attend
@@ -28,6 +30,7 @@ from ._attention.options import (
 )
 from ._backend import manual
 from ._backend.device import target
+from ._core.explicit import run_automatically, spec_of
 
 __all__ = [
     "AttnBiasType",
@@ -114,21 +117,31 @@ def fused_attn(
         max_segments_per_seq,
         max_logit=return_max_logit,
     )
-    x, call = request.with_sequences(x, call, sequence_descriptor, mask_type, context)
-    if context.size > 1 and (x.bias is not None or x.hidden is not None):
-        raise ValueError(
-            "Context parallelism takes no bias, and no mask array. Describe padding and packing "
-            "with a SequenceDescriptor."
-        )
+    results = run_automatically(
+        partial(_attend, Plan(call, context, context_checkpoint_name), mask_type),
+        (x, sinks, sequence_descriptor, seed),
+        lambda: (PartitionSpec(*spec_of(x.q)), PartitionSpec())[: 1 + return_max_logit],
+    )
+    return results if return_max_logit else results[0]
+
+
+def _attend(
+    plan: Plan, mask_type: AttnMaskType, x: Operands, sinks: Any, described: Any, seed: Any
+) -> tuple[Array, ...]:
+    """The output and, if the call asks for it, each head's largest logit."""
+    x, call = request.with_sequences(x, plan.call, described, mask_type, plan.context)
     if call.dropout:
-        x = request.with_noise(x, seed, context)
+        x = request.with_noise(x, seed, plan.context)
     x, sinks = manual.vary((x, sinks), manual.varying((x, sinks)))
-    out, peaks = attend(Plan(call, context, context_checkpoint_name), x, sinks)
+    if 0 in (*x.q.shape[:3], x.k.shape[1]):
+        out, _, peaks = rounded(nothing_seen(x, call), x.q.dtype)
+    else:
+        out, peaks = attend(plan._replace(call=call), x, sinks)
     if peaks is None:
-        return out
+        return (out,)
     peak = lax.stop_gradient(peaks).max((0, 2), initial=-jnp.inf)
-    if context.bound:
-        peak = lax.pmax(peak, context.axis)
+    if plan.context.bound:
+        peak = lax.pmax(peak, plan.context.axis)
     return out, peak.astype(out.dtype)
 
 

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import partial
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
 from ._attention.call import finite, wide
 from ._attention.options import member_of
 from ._attention.request import as_floats, over_scores
+from ._backend import ffi, manual
+from ._backend.device import target
+from ._backend.partition import Shard, partitioned
 
 __all__ = ["SoftmaxFusionType", "softmax"]
 
@@ -48,6 +53,9 @@ def softmax(
     if softmax_offset is not None:
         softmax_offset = over_scores("softmax_offset", softmax_offset, (1, logits.shape[1], 1, 1))
     causal = kind == SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED
+    if softmax_offset is None and _kernels_serve(logits):
+        logits, mask = manual.vary((logits, mask), manual.varying((logits, mask)))
+        return _by_kernels(logits, mask, float(scale_factor), causal)
     return _reference(logits, mask, softmax_offset, float(scale_factor), causal)
 
 
@@ -64,3 +72,53 @@ def _reference(
     powers = jnp.exp(logits - peak)
     total = powers.sum(-1, keepdims=True) + (0 if sink is None else jnp.exp(sink - peak))
     return (powers / jnp.where(total == 0, 1, total)).astype(x.dtype)
+
+
+def _kernels_serve(x: Array) -> bool:
+    return target().native and x.size > 0 and x.dtype != jnp.float64
+
+
+def _forward_shard(
+    shard: Shard, scale: float, causal: bool, x: Array, mask: Array | None = None
+) -> dict[str, Array]:
+    if not shard.target.native:
+        return {"out": _reference(x, mask, None, scale, causal)}
+    if mask is not None:
+        mask = jnp.broadcast_to(mask, (*mask.shape[:3], x.shape[3])).astype(jnp.uint8)
+    out = ShapeDtypeStruct(x.shape, x.dtype)
+    return ffi.call("softmax_forward", x=x, mask=mask, out=out, scale=scale, causal=causal)
+
+
+def _backward_shard(shard: Shard, scale: float, dy: Array, y: Array) -> dict[str, Array]:
+    if shard.target.native:
+        dx = ShapeDtypeStruct(y.shape, y.dtype)
+        return ffi.call("softmax_backward", dy=dy, y=y, dx=dx, scale=scale)
+    terms = jnp.where(y == 0, 0, y.astype(jnp.float32) * dy)
+    return {"dx": ((terms - y * terms.sum(-1, keepdims=True)) * scale).astype(y.dtype)}
+
+
+def _labels(x: Array | None, causal: bool) -> str:
+    """A causal mask has to know each query's index, and an axis that broadcasts is not split."""
+    names = ("b", "h", "_" if causal else "q", "_")
+    return "" if x is None else " ".join(a if n > 1 else "_" for a, n in zip(names, x.shape))
+
+
+def _forward(x: Array, mask: Array | None, scale: float, causal: bool) -> tuple[Array, Array]:
+    arrays = {"x": x, "mask": mask}
+    labels = {name: _labels(array, causal) for name, array in arrays.items()}
+    y = partitioned(_forward_shard, (scale, causal), arrays, labels, {"out": labels["x"]})["out"]
+    return y, y
+
+
+def _backward(scale: float, causal: bool, y: Array, dy: Array) -> tuple[Array, None]:
+    arrays, text = {"dy": dy, "y": y}, _labels(y, causal)
+    labels = dict.fromkeys(arrays, text)
+    return partitioned(_backward_shard, (scale,), arrays, labels, {"dx": text})["dx"], None
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _by_kernels(x: Array, mask: Array | None, scale: float, causal: bool) -> Array:
+    return _forward(x, mask, scale, causal)[0]
+
+
+_by_kernels.defvjp(_forward, _backward)

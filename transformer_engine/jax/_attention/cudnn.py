@@ -6,18 +6,18 @@ context parallelism need. So this binds the private primitives below it, if they
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
+from functools import cache, partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
 from .call import Call, Gradients, Operands, Outcome, Partial
 from .composed import without_padding
 from .library import Kernels, head_size, slots_for, why_not_by_spans
-from .spans import Side, Spans, is_ragged, pick
+from .spans import Side, Spans, is_ragged
 
 _OPERANDS = "query key value bias q_seqlen kv_seqlen q_offsets kv_offsets page_table_k page_table_v"
 _OPTIONS = "scale seed dropout_rate variadic_args mask_type layout sliding_window_length"
@@ -28,7 +28,7 @@ _SIGNATURES = {
 _OLDEST = 91000  # earlier releases take no window together with padding or a bias
 
 
-@functools.cache
+@cache
 def _internals() -> Any:
     """JAX's module, or None if it has changed or finds no recent cuDNN."""
     try:
@@ -85,8 +85,7 @@ def accept(x: Operands, call: Call) -> Kernels | str:
     for slots in (slots_for(x, call) if is_ragged(x) else 1, 1):
         reason = _why_not(x, call, slots > 1) or _why_not_on_card(x, call, slots > 1)
         if not reason:
-            passes = (functools.partial(each, call) for each in (_forward, _backward))
-            return Kernels(*passes, slots, _fits)
+            return Kernels(partial(_forward, call), partial(_backward, call), slots, _fits)
         if call.segments > 1:
             break
     return reason
@@ -101,8 +100,7 @@ def _fits(spans: Spans) -> Array | bool:
 def _offsets(side: Side, x: Array) -> Array:
     """In elements, and then the end. The primitive reads the number of spans off the shape."""
     batch, length, heads, size = x.shape
-    starts = side.starts + lax.iota(jnp.int32, batch)[:, None] * length
-    flat = jnp.append(starts, jnp.full(batch, batch * length, jnp.int32))
+    flat = jnp.append(side.in_batch(length), jnp.full(batch, batch * length, jnp.int32))
     return flat.reshape(batch, -1) * (heads * size)
 
 
@@ -142,18 +140,13 @@ def _bind(
 
 def _forward(call: Call, x: Operands, spans: Spans | None) -> Partial:
     out, lse = _bind("fwd", call, x, spans, is_training=True)
-    batch, queries, heads, _ = out.shape
-    if spans is not None and lse.shape[0] > batch:  # each span has a row, from its first query
-        slot, _ = spans.queries.locate(queries)
-        index = slot * queries + lax.iota(jnp.int32, queries) - pick(spans.queries.starts, slot)
-        rows = lse.reshape(batch, -1, heads, queries).swapaxes(1, 2).reshape(batch, heads, -1)
-        lse = jnp.take_along_axis(rows, index[:, None], 2, mode="clip")
+    if spans is not None and len(lse) > len(out):
+        lse = spans.queries.rows_by_token(lse)
     return Partial(out, lse)
 
 
 def _backward(call: Call, x: Operands, spans: Spans | None, outcome: Outcome) -> Gradients:
     out, lse, dout = outcome
     if spans is not None and spans.queries.starts.shape[1] > 1:
-        index = spans.queries.starts[:, :, None, None] + lax.iota(jnp.int32, lse.shape[2])
-        lse = lax.collapse(jnp.take_along_axis(lse[:, None], index, 3, mode="clip"), 0, 2)
+        lse = spans.queries.rows_by_span(lse)
     return Gradients(*_bind("bwd", call, x, spans, lse, out, without_padding(dout, x.query_ids)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from ...common._attention_rules import VECTOR
+from ...common._attention_rules import DTYPES, VECTOR, why_no_library
 from ...common._formats import round_up
 from . import composed
 from .call import Call, Gradients, Operands, Outcome, Partial, Record, each, rounded
@@ -37,13 +37,11 @@ def slots_for(x: Operands, call: Call) -> int:
 
 def why_not_by_spans(x: Operands, call: Call) -> str:
     """What no library does."""
-    if call.max_logit:
-        return "it does not return the largest logit"
-    if call.scale <= 0 or call.dropout == 1:
-        return "it needs a positive scale and a dropout below 1"
+    if x.q.dtype.name not in DTYPES:
+        return f"it has no {x.q.dtype}"
     if x.hidden is not None and x.hidden.shape[1] > 1:
         return "it takes no mask that differs between heads"
-    return ""
+    return why_no_library(call.scale, call.dropout, call.max_logit)
 
 
 def _with_heads(record: Record, sizes: list[int]) -> Record:
@@ -59,7 +57,7 @@ def _with_heads(record: Record, sizes: list[int]) -> Record:
 
 def _inside(record: Record, x: Operands, spans: Spans) -> Record:
     """With what is right for tokens outside the spans."""
-    inside = {"q": spans.queries.locate(x.q.shape[1])[1], "k": spans.keys.locate(x.k.shape[1])[1]}
+    inside = {"q": spans.queries.covers(x.q.shape[1]), "k": spans.keys.covers(x.k.shape[1])}
 
     def fill(axes: str, array: Array) -> Array:
         if axes == "bhq":

@@ -140,6 +140,8 @@ def context_of(
     if not axis:
         return UNSPLIT
     size = _bound_size(axis) or axis_size(axis, "context_parallel_axis")
+    if size == 1:  # with no mesh in force, the arrays may have one
+        size = jax.typeof(x.q).sharding.mesh.shape.get(axis, 1)
     if size == 1:
         return UNSPLIT
     bound = _bound_size(axis) > 0
@@ -218,7 +220,13 @@ def with_sequences(
     x: Operands, call: Call, described: Any, mask_type: AttnMaskType, context: Context
 ) -> tuple[Operands, Call]:
     """Add what a SequenceDescriptor, a mask or None says."""
-    if isinstance(described, SequenceDescriptor):
+    is_descriptor = isinstance(described, SequenceDescriptor)
+    if context.size > 1 and not (x.bias is None and (is_descriptor or described is None)):
+        raise ValueError(
+            "Context parallelism takes no bias, and no mask array. Describe padding and packing "
+            "with a SequenceDescriptor."
+        )
+    if is_descriptor:
         return _with_tokens(x, call, described, context)
     if described is not None:
         x = _with_mask(x, described, mask_type)

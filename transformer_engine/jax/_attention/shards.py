@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,47 +14,40 @@ from .call import Call, Gradients, Operands, Outcome, Partial, Record, each, rou
 from .context import UNSPLIT, Context, Passes, original_index
 
 
-def _by_group(record: Record, groups: int) -> Record:
-    """With each axis of heads as two: the groups, which the keys also have, and the rest."""
-
-    def split(axes: str, x: Array) -> Array:
-        if (axis := axes.find("h")) < 0:
-            return x
-        outer = min(groups, x.shape[axis])
-        return x.reshape(*x.shape[:axis], outer, x.shape[axis] // outer, *x.shape[axis + 1 :])
-
-    return each(split, record)
-
-
-def _by_head(kind: Any, arrays: dict[str, Any]) -> Any:
-    def join(axes: str, x: Array) -> Array:
-        return x if (axis := axes.find("h")) < 0 else lax.collapse(x, axis, axis + 2)
-
-    return each(join, kind(*map(arrays.get, kind._fields)))
-
-
 def _labels(record: Any, sequence: str) -> dict[str, str]:
-    """For the fields of a record that is by group. An axis that may broadcast is never split."""
+    """An axis that may broadcast is never split."""
     names = {"q": sequence, "k": sequence, "d": "_"}
 
     def label(axes: str, x: Any) -> str:
-        letters = zip(axes.replace("h", "gr"), x.shape)
-        return " ".join(names.get(letter, letter) if n > 1 else "_" for letter, n in letters)
+        return " ".join(names.get(axis, axis) if n > 1 else "_" for axis, n in zip(axes, x.shape))
 
     return {name: text for name, text in each(label, record)._asdict().items() if text}
 
 
-def _local(shard: Shard, call: Call, split: Context, **arrays: Array) -> dict[str, Array]:
-    x, call = _by_head(Operands, arrays), call._replace(target=shard.target)
-    if split.size > 1 and not shard.axes(["s"]):  # on one device after all
+def _own_groups(shard: Shard, x: Operands) -> Array | None:
+    """Which key and value heads serve this shard's queries, if it was given all of them."""
+    axes, heads, groups = shard.axes(["h"]), x.q.shape[2], x.k.shape[2]
+    if not axes or shard.axes(["g"]) or groups == 1:
+        return None
+    in_group = heads * lax.axis_size(axes) // groups
+    step = math.gcd(heads, in_group)
+    return (lax.axis_index(axes) * heads + step * lax.iota(jnp.int32, heads // step)) // in_group
+
+
+def _local(shard: Shard, call: Call, split: Context, **arrays: Array) -> dict[str, Any]:
+    x, call = Operands(*map(arrays.get, Operands._fields)), call._replace(target=shard.target)
+    if split.size > 1 and not shard.axes(["s"]):  # the sequence is whole after all
         x, split = _in_original_places(x, call, split), UNSPLIT
+    if (own := _own_groups(shard, x)) is not None:
+        x = x._replace(k=x.k[:, :, own], v=x.v[:, :, own])
     passes = Passes(backends.forward, backends.backward)
-    result: Any
-    if "dout" in arrays:
-        result = context.backward(passes, x, call, split, _by_head(Outcome, arrays))
-    else:
-        result = context.forward(passes, x, call, split)
-    return _by_group(rounded(result, x.q.dtype), x.k.shape[2])._asdict()
+    if "dout" not in arrays:
+        return rounded(context.forward(passes, x, call, split), x.q.dtype)._asdict()
+    outcome = Outcome(*map(arrays.get, Outcome._fields))
+    results = rounded(context.backward(passes, x, call, split, outcome), x.q.dtype)._asdict()
+    for name in "kv" if own is not None else "":
+        results[name] = jnp.zeros_like(arrays[name]).at[:, :, own].add(results[name])
+    return results
 
 
 def _in_original_places(x: Operands, call: Call, split: Context) -> Operands:
@@ -64,20 +58,20 @@ def _in_original_places(x: Operands, call: Call, split: Context) -> Operands:
     return x._replace(query_ids=ids, query_places=places, key_ids=ids, key_places=places)
 
 
-def _on_shards(call: Call, split: Context, like: Record, x: Operands, *outcome: Outcome) -> Record:
+def _on_shards(call: Call, split: Context, like: Record, *records: Any) -> Record:
     """Run a pass whose results are split as the arrays in `like` are."""
-    groups, sequence = x.k.shape[2], "s" if split.size > 1 else "_"
-    records: list[Any] = [_by_group(record, groups) for record in (x, *outcome)]
+    sequence = "s" if split.size > 1 else "_"
     results = partitioned(
         _local,
         (call, split),
         {name: array for record in records for name, array in record._asdict().items()},
         {name: text for record in records for name, text in _labels(record, sequence).items()},
-        _labels(_by_group(like, groups), sequence),
+        _labels(like, sequence),
         summed=("k", "v", "bias"),
         pinned={"s": (split.axis,)} if split.size > 1 else {},
+        follows={"g": "h"},
     )
-    return _by_head(type(like), results)
+    return type(like)(*map(results.get, like._fields))
 
 
 def forward(x: Operands, call: Call, split: Context = UNSPLIT) -> Partial:

@@ -23,13 +23,33 @@ class Side(NamedTuple):
     starts: Array
     lengths: Array
 
-    def locate(self, length: int) -> tuple[Array, Array]:
-        """For each token of a row, [b, length]: the last span that starts by it, and whether
-        it is inside."""
+    def _locate(self, length: int) -> tuple[Array, Array]:
+        """For each token, [b, length]: the last span that starts by it, and its place there."""
         index = lax.iota(jnp.int32, length)
         slot = jnp.maximum((self.starts[:, None] <= index[:, None]).sum(2, jnp.int32) - 1, 0)
         place = index - pick(self.starts, slot)
-        return slot, (place >= 0) & (place < pick(self.lengths, slot))
+        return slot, place
+
+    def covers(self, length: int) -> Array:
+        """bool [b, length]: which tokens are in a span."""
+        slot, place = self._locate(length)
+        return (place >= 0) & (place < pick(self.lengths, slot))
+
+    def in_batch(self, length: int) -> Array:
+        """The starts, [b * n], if the rows lie end to end."""
+        return (self.starts + lax.iota(jnp.int32, len(self.starts))[:, None] * length).ravel()
+
+    def rows_by_span(self, rows: Array) -> Array:
+        """[b, h, length] as [b * n, h, length], where each span starts a row of its own."""
+        index = self.starts[..., None, None] + lax.iota(jnp.int32, rows.shape[2])
+        return lax.collapse(jnp.take_along_axis(rows[:, None], index, 3, mode="clip"), 0, 2)
+
+    def rows_by_token(self, rows: Array) -> Array:
+        """The inverse of `rows_by_span`, for the tokens that are in a span."""
+        _, heads, length = rows.shape
+        slot, place = self._locate(length)
+        rows = lax.collapse(rows.reshape(*self.starts.shape, heads, length).swapaxes(1, 2), 2, 4)
+        return jnp.take_along_axis(rows, (slot * length + place)[:, None], 2, mode="clip")
 
 
 class Spans(NamedTuple):

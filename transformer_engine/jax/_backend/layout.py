@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
@@ -31,16 +31,24 @@ def choose_splits(
     mesh: Mesh,
     operands: Sequence[Dimension],
     results: Sequence[Dimension],
-    pinned: Iterable[tuple[str, Axes]],
+    pinned: Mapping[str, Axes],
+    follows: Mapping[str, str],
 ) -> dict[str, Axes]:
     """The mesh axes of each label. An axis serves one label, and divides all its dimensions."""
-    splits = dict(pinned)
+
+    def usable(label: str, wish: Axes, allowed: Iterable[str]) -> Axes:
+        size = math.gcd(*(d.size for d in (*operands, *results) if d.label == label))
+        return _usable(mesh, wish, allowed, size)
+
+    splits = {label: axes for label, axes in pinned.items() if set(axes) <= set(mesh.shape)}
     for label, wish in _wishes(operands, results):
         taken = {axis for axes in splits.values() for axis in axes}
-        size = math.gcd(*(d.size for d in (*operands, *results) if d.label == label))
-        axes = _usable(mesh, wish, set(wish) - taken, size)
-        if axes and label != WHOLE:
+        axes = usable(label, wish, set(wish) - taken)
+        if axes and label != WHOLE and label not in follows:
             splits.setdefault(label, axes)
+    for label, leader in follows.items():
+        if (axes := splits.get(leader, ())) and usable(label, axes, axes) == axes:
+            splits[label] = axes
     return splits
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax._src import dispatch
+from jax._src.sharding_impls import parse_flatten_op_sharding
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -32,7 +34,7 @@ class Shard(NamedTuple):
     def axes(self, labels: Collection[str] | None = None) -> Axes:
         """Those of some labels, or of all."""
         chosen = self.splits if labels is None else labels
-        return tuple(axis for label in chosen for axis in self.splits.get(label, ()))
+        return tuple(dict.fromkeys(a for label in chosen for a in self.splits.get(label, ())))
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Call:
     results: tuple[tuple[str, Labels], ...]
     summed: frozenset[str]
     pinned: tuple[tuple[str, Axes], ...]
+    follows: tuple[tuple[str, str], ...]
     mapped: tuple[tuple[int | None, ...], ...] = ()  # the in_axes of each vmap, innermost first
 
     def __repr__(self) -> str:
@@ -69,6 +72,7 @@ def partitioned(
     whole: Collection[str] = (),
     summed: Collection[str] = (),
     pinned: Mapping[str, Axes] | None = None,
+    follows: Mapping[str, str] | None = None,
 ) -> dict[str, Array]:
     """Run `local(shard, *static, **arrays)` on each device's part. It has no gradient.
 
@@ -78,6 +82,7 @@ def partitioned(
     are split alike, and only into parts that divide them all. The labels in `whole`, and "_", are
     never split. A result in `summed` is added up over the labels that it lacks; any other result
     must not depend on those. A label in `pinned` is split over the mesh axes given there.
+    One in `follows` is split as the label given there is, if its size allows, and else not at all.
     """
 
     def parse(text: str) -> Labels:
@@ -86,8 +91,8 @@ def partitioned(
     given = {name: array for name, array in arrays.items() if array is not None}
     operands = tuple((name, parse(labels[name])) for name in given)
     results = tuple((name, parse(text)) for name, text in result_labels.items())
-    pins = tuple((pinned or {}).items())
-    call = Call(local, static, target(), operands, results, frozenset(summed), pins)
+    ties = (tuple((each or {}).items()) for each in (pinned, follows))
+    call = Call(local, static, target(), operands, results, frozenset(summed), *ties)
     values = manual.vary(list(given.values()), manual.varying(given))
     return dict(zip(result_labels, op_p.bind(*values, call=call)))
 
@@ -137,13 +142,18 @@ def _partition(call: Call, mesh: Mesh, operands: Any, results: Any) -> tuple[Any
     ins = [layout.dimensions(labels, x) for (_, labels), x in zip(call.operands, operands)]
     outs = [layout.dimensions(labels, x) for (_, labels), x in zip(call.results, results)]
     splits = layout.choose_splits(
-        mesh, [*itertools.chain(*ins)], [*itertools.chain(*outs)], call.pinned
+        mesh,
+        [*itertools.chain(*ins)],
+        [*itertools.chain(*outs)],
+        dict(call.pinned),
+        dict(call.follows),
     )
     own = {label: axes for label, axes in splits.items() if not label.startswith("mapped")}
+    shard = Shard(call.target, own)
     sums = [
-        Shard(call.target, own).axes([label for label in own if label not in labels])
-        if name in call.summed
-        else ()
+        tuple(
+            axis for axis in shard.axes() if name in call.summed and axis not in shard.axes(labels)
+        )
         for name, labels in call.results
     ]
     scatters = [layout.scatters(mesh, splits, *pair) for pair in zip(outs, sums)]
@@ -159,6 +169,19 @@ def _partition(call: Call, mesh: Mesh, operands: Any, results: Any) -> tuple[Any
     return mesh, on_shards, list(map(sharding, outs, scatters)), tuple(map(sharding, ins))
 
 
+def _partition_outside(call: Call, mesh: Mesh, *arrays: Any) -> tuple[Any, ...]:
+    """XLA may propose part of an axis, which a PartitionSpec cannot say. That counts as none."""
+
+    def decoded(x: Any) -> jax.ShapeDtypeStruct:
+        spec = PartitionSpec()
+        if not mesh.empty and x.sharding is not None:
+            with contextlib.suppress(AssertionError, ValueError):
+                spec = parse_flatten_op_sharding(x.sharding._hlo_sharding, mesh)[0]
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+
+    return _partition(call, mesh, *jax.tree.map(decoded, arrays))
+
+
 def _partition_inside(call: Call, around: Any, _: Mesh, *arrays: Any) -> tuple[Any, ...]:
     """In a `shard_map` over some of the axes. XLA then numbers the devices of the others in an
     order of its own, which tells their axis only if there is one. With more, nothing is split."""
@@ -172,7 +195,6 @@ def _partition_inside(call: Call, around: Any, _: Mesh, *arrays: Any) -> tuple[A
         spec = PartitionSpec(*(axis if count == part.size else None for count in tiles))
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(part, spec))
 
-    call = replace(call, pinned=tuple(pin for pin in call.pinned if pin[1] == (axis,)))
     return around.mesh, *_partition(call, part, *jax.tree.map(decoded, arrays))[1:]
 
 
@@ -193,12 +215,12 @@ def _lower(context: Any, *values: Any, call: Call) -> Any:
         call = replace(call, target=call.target._replace(native=False, gpu=False))
     whole = jax.jit(functools.partial(call.run, {}))  # custom_partitioning allows no constants
     function = custom_partitioning(lambda *arrays: whole(*arrays))
-    around, rule = context.module_context.axis_context, _sharding_rule(call)
+    around = context.module_context.axis_context
     if getattr(around, "manual_axes", None):
-        inside = functools.partial(_partition_inside, call, around)
-        function.def_partition(inside, decode_shardings=False, sharding_rule=rule)
+        split = functools.partial(_partition_inside, call, around)
     else:
-        function.def_partition(functools.partial(_partition, call), sharding_rule=rule)
+        split = functools.partial(_partition_outside, call)
+    function.def_partition(split, decode_shardings=False, sharding_rule=_sharding_rule(call))
     return mlir.lower_fun(function)(context, *values)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...common._attention_rules import Problem
+from ...common._attention_rules import Problem, why_no_library
 from ...common._checks import check_window, switch
 from .._checks import check_choice, check_tensor
 from ._sequences import check_device, check_offsets, free_to_read
@@ -118,10 +118,8 @@ def why_not_fused(q: Tensor, k: Tensor, request: Request, has_softcap: bool = Fa
         return "it has no softcap"
     if request.sinks is not None:
         return "it has no softmax sinks"
-    if request.max_logit:
-        return "it does not return the largest logit"
-    if request.scale <= 0 or request.dropout == 1:
-        return "it needs a positive scale and a dropout below 1"
+    if reason := why_no_library(request.scale, request.dropout, request.max_logit):
+        return reason
     if q.numel() == 0 or k.numel() == 0:
         return "there are no tokens"
     return None

@@ -22,7 +22,7 @@ from ._packing import is_packed, is_square, pack, spans_of, why_not_by_offsets
 from ._request import Request, wants_determinism, why_not_fused, why_not_slopes
 from ._vendor_function import Call, VendorAttention
 
-_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_DTYPES = {getattr(torch, name): short for name, short in rules.DTYPES.items()}
 
 
 def _why_absent(library: str, device: torch.device) -> str:
@@ -33,13 +33,12 @@ def _why_absent(library: str, device: torch.device) -> str:
     except ValueError as error:  # a card that the table lacks can still use PyTorch's attention
         return str(error)
     if not reason and not hasattr(ops_on(device), "attention_forward"):
-        return "the CPU reference has no adapters"
+        return rules.NO_ADAPTERS
     return reason
 
 
 def _has_forward_assembly(device: torch.device) -> bool:
-    counts = arch_of(device).aiter_forward_units
-    return counts is None or compute_units(device) in counts
+    return rules.has_forward_assembly(arch_of(device), compute_units(device))
 
 
 assume_constant(_why_absent, _has_forward_assembly, rules.is_built, wants_determinism)
@@ -121,8 +120,7 @@ def _operand(x: Tensor, problem: Problem, qkv_format: str) -> Tensor:
 
 def _bias(bias: Tensor, problem: Problem) -> Tensor:
     """[b, h, sq, skv], where each row is dense and starts at a multiple of 16 bytes."""
-    # In its last tile, CK's backward pass counts on rows past the end lying outside the tensor.
-    distinct = problem.training and problem.queries % 32 != 0
+    distinct = problem.distinct_bias_rows
     bias = bias[(None,) * (4 - bias.ndim)]
     bias = bias.expand(-1, -1, problem.queries if distinct else -1, problem.keys)
     if distinct and bias.stride(2) < problem.keys:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...common._attention_rules import VECTOR, Problem
-from ...common._formats import round_up
+from ...common._attention_rules import Problem, needs_counter
 from ...common._op_table import AttentionLibrary
 from .._backend import ops_for
 from ._operands import aligned
@@ -27,15 +26,12 @@ class Call(NamedTuple):
         return [x.transpose(0, 1) if self.sequence_first else x for x in tensors]
 
     def attributes(self, library: AttentionLibrary) -> tuple[Any, ...]:
-        p = self.problem
-        window = (p.left, p.right, bool(p.bottom_right))
-        return (int(library), p.queries, p.keys, *window, self.scale, self.dropout)
+        return tuple(self.problem.attributes(library, self.scale, self.dropout).values())
 
 
 def _gradients(call: Call, q: Tensor, k: Tensor) -> list[Tensor]:
     """Room for dq, dk and dv. No kernel writes to padding."""
-    heads = k.shape[2] if call.backward == AttentionLibrary.AOTRITON else q.shape[2]
-    shape = (*k.shape[:2], heads, k.shape[3])
+    shape = (*k.shape[:2], call.problem.gradient_heads(call.backward, k.shape[2]), k.shape[3])
     make = q.new_zeros if call.problem.packed else q.new_empty
     return [make(q.shape), make(shape), make(shape)]
 
@@ -51,9 +47,7 @@ class VendorAttention(torch.autograd.Function):
         if background is not None:
             out.copy_(background)
         lse = q.new_empty(call.problem.rows(call.forward), dtype=torch.float32)
-        counter = None
-        if call.forward == AttentionLibrary.AOTRITON:
-            counter = q.new_empty(1, dtype=torch.int32)
+        counter = q.new_empty(1, dtype=torch.int32) if needs_counter(call.forward) else None
         inputs = (*call.views(q, k, v), *extras, *call.attributes(call.forward))
         ops_for(q).attention_forward(*inputs, *call.views(out), lse, counter)
         ctx.call = call
@@ -65,16 +59,15 @@ class VendorAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         call, (q, k, v, out, lse, *extras) = ctx.call, ctx.saved_tensors
         problem = call.problem
-        batch, queries, heads, head_size = call.views(q)[0].shape
         dout = dout.contiguous()
         if not torch.compiler.is_compiling():  # which cannot read a gradient's strides
             dout = aligned(dout)
         dq, dk, dv = _gradients(call, q, k)
         dbias = sums = None
-        if problem.bias == "dbias":
-            dbias = q.new_empty((batch, heads, queries, round_up(problem.keys, VECTOR)))
-        if call.backward != AttentionLibrary.AOTRITON:
-            sums = lse.new_empty((batch, heads, problem.splits, queries, head_size))
+        if (shape := problem.dbias_shape) is not None:
+            dbias = q.new_empty(shape)
+        if (shape := problem.sums_shape(call.backward)) is not None:
+            sums = lse.new_empty(shape)
         ops_for(q).attention_backward(
             *call.views(q, k, v), *extras, *call.attributes(call.backward), *call.views(out), lse,
             *call.views(dout, dq, dk, dv),
