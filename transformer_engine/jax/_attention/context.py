@@ -166,5 +166,7 @@ def backward(
     if context.ring:
         return total._replace(k=total.k + own.k, v=total.v + own.v)
     steps = (lax.axis_index(context.axis) - lax.iota(jnp.int32, context.size)) % context.size
-    dk, dv = (lax.psum_scatter(jnp.stack(each)[steps], context.axis) for each in zip(*owed))
-    return total._replace(k=dk, v=dv)
+    dk, dv = lax.psum_scatter(
+        [jnp.stack(each)[steps] for each in zip(*owed)], context.axis, tiled=True
+    )
+    return total._replace(k=dk[0], v=dv[0])
