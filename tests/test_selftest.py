@@ -101,6 +101,7 @@ PLANTED = {
 @pytest.fixture(scope="module")
 def spoiled(tmp_path_factory):
     patterns, options = [*PLANTED, "unfused/gqa-bf16-64"], ["--timeout=5", "--seed=3"]
+    options.append("--jobs=2")
     variables = {"NVTE_CPU_ARCH": "gfx942", "HSA_XNACK": "1", "HF_HOME": "secret"}
     variables |= {"HIP_API_TOKEN": "secret", "ROCM_PATH": "/home/secret/rocm"}
     folder = tmp_path_factory.mktemp("secret")
@@ -141,8 +142,10 @@ def test_a_check_repeats_alone(spoiled, monkeypatch):
 
 
 @on_the_host
-def test_an_interrupted_run_keeps_its_report(tmp_path):
-    with subprocess.Popen(**invocation(tmp_path, "selftest"), stdout=subprocess.PIPE) as process:
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_an_interrupted_run_keeps_its_report(tmp_path, jobs):
+    command = invocation(tmp_path, "selftest", f"--jobs={jobs}")
+    with subprocess.Popen(**command, stdout=subprocess.PIPE) as process:
         next(line for line in process.stdout if "] kernels" in line)
         process.send_signal(signal.SIGTERM)
         process.communicate()

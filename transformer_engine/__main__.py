@@ -51,6 +51,10 @@ def _parser() -> argparse.ArgumentParser:
         "--timeout", metavar="SECONDS", type=_number(float, 1, 86400), default=120.0,
         help="after which a step counts as hung; default: 120",
     )  # fmt: skip
+    add(
+        "--jobs", metavar="N", type=_number(int, 1, 64),
+        help="processes at work; default: one for each core up to 8, or 1 for the CPU",
+    )  # fmt: skip
     return parser
 
 

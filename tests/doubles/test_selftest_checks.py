@@ -37,5 +37,6 @@ def test_attention(library):
         "ck": set(),
         "aotriton": {"bias", "alibi"},
     }
+    ours = {"masks", "softcap", "pages", "fp8"}
     with with_attention("gfx942"):
-        assert set(declined(f"attention/{library}/", "-bf16-128")) == lacking[library]
+        assert set(declined(f"attention/{library}/", "-bf16-128")) == lacking[library] | ours

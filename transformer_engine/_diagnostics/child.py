@@ -64,6 +64,11 @@ class Child:
         self.close()
         raise Failure(outcome, message, printed)
 
+    def kill(self) -> None:
+        """From another thread. The call that is under way then fails."""
+        if (process := self._process) is not None:
+            process.kill()
+
     def close(self) -> None:
         process, self._process = self._process, None
         if process is not None:

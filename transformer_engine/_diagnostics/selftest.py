@@ -6,10 +6,8 @@ import contextlib
 import fnmatch
 import os
 import re
-import shlex
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -17,56 +15,14 @@ from . import info, privacy
 from .child import Child, Failure
 from .machine import Machine, examine
 from .report import BAD, Report, Result
+from .run import WORKER, Run, results
 
-_WORKER = "transformer_engine.pytorch._selftest.worker"
 _ALWAYS = "core"
+_MOST_JOBS = 8  # each takes about a GiB of the card
 
 
 class UsageError(Exception):
     """An argument is wrong, and nothing has been checked or written."""
-
-
-@dataclass
-class Run:
-    """The checks of one device, in a child process that is replaced whenever it is spoiled."""
-
-    child: Child
-    device: str
-    seed: int
-    timeout: float
-
-    def prepare(self) -> str:
-        (arch,) = self.child.call(f"{_WORKER}:prepare", self.device)
-        return arch
-
-    def check(self, name: str) -> Result:
-        said: dict[str, str] = {}
-        try:
-            if not self.child.running:
-                self.prepare()
-            arguments = (name, self.device, self.seed)
-            said.update(self.child.call(f"{_WORKER}:run", *arguments, timeout=self.timeout))
-        except Failure as failure:
-            self._replace_if_spoiled()
-            step = f"{said.get('step', '')} seed={self.seed}"
-            details = failure.details
-            return Result(name, failure.outcome, str(failure), step, details, self._command(name))
-        if "declined" in said:
-            return Result(name, "declined", said["declined"])
-        return Result(name, "passed")
-
-    def _replace_if_spoiled(self) -> None:
-        if self.child.running:
-            try:
-                list(self.child.call(f"{_WORKER}:settle", self.device, timeout=self.timeout))
-            except Failure:
-                self.child.close()
-
-    def _command(self, name: str) -> str:
-        arch = os.getenv("NVTE_CPU_ARCH") if self.device == "cpu" else None
-        prefix = f"NVTE_CPU_ARCH={shlex.quote(arch)} " if arch else ""
-        options = f"--device {self.device} --seed {self.seed} --only {name}"
-        return f"{prefix}python -m transformer_engine selftest {options}"
 
 
 def _device(asked: str | None, machine: Machine) -> str:
@@ -112,7 +68,7 @@ def _verdict(results: list[Result], wanted: list[str]) -> str:
     return ""
 
 
-def _run_checks(run: Run, names: list[str], wanted: list[str], report: Report) -> str:
+def _run_checks(run: Run, names: list[str], wanted: list[str], report: Report, jobs: int) -> str:
     """Returns why the run has not passed."""
     try:
         arch = run.prepare()
@@ -121,9 +77,10 @@ def _run_checks(run: Run, names: list[str], wanted: list[str], report: Report) -
         return f"Nothing was checked. {privacy.scrub(str(failure))}"
     report.say(f"\nChecks of {run.device} as {arch}, with seed {run.seed}")
     try:
-        for name in names:
-            report.begin(name)
-            report.add(run.check(name))
+        with contextlib.closing(results(run, names, jobs)) as coming:
+            for name in names:
+                report.begin(name)
+                report.add(next(coming))
     except KeyboardInterrupt:
         return f"Interrupted in {name}, after {len(report.results)} of {len(names)} checks."
     finally:
@@ -136,7 +93,7 @@ def _wanted(run: Run, machine: Machine, patterns: list[str]) -> tuple[list[str],
     if machine.no_torch:
         return [], machine.no_torch
     try:
-        return _selected(list(run.child.call(f"{_WORKER}:names", run.device)), patterns), ""
+        return _selected(list(run.child.call(f"{WORKER}:names", run.device)), patterns), ""
     except Failure as failure:
         return [], f"The checks cannot be loaded: {failure}"
 
@@ -155,7 +112,12 @@ def _why_not_the_cpu(machine: Machine) -> str:
 
 
 def main(
-    device: str | None, patterns: list[str], output: str | None, seed: int, timeout: float
+    device: str | None,
+    patterns: list[str],
+    output: str | None,
+    seed: int,
+    timeout: float,
+    jobs: int | None,
 ) -> int:
     """Returns the exit status."""
     started = time.monotonic()
@@ -176,7 +138,8 @@ def main(
         if obstacle:
             problem = f"Nothing was checked. {privacy.scrub(obstacle)}"
         else:
-            problem = _run_checks(run, names, wanted, report)
+            cores = 1 if run.device == "cpu" else len(os.sched_getaffinity(0))
+            problem = _run_checks(run, names, wanted, report, jobs or min(cores, _MOST_JOBS))
         where = "the CPU. No GPU was checked." if run.device == "cpu" else f"{run.device}."
         verdict = f"FAILED. {problem}" if problem else f"Passed on {where}"
         report.say(f"\n{verdict} ({time.monotonic() - started:.0f} s)")

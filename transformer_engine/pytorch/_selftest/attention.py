@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...common._attention_backends import why_off
+from .._backend.device import arch_of
 from ..attention import _backends, _unfused
 from ..attention._masks import alibi_slopes
 from ..attention._request import Request, Side
@@ -18,7 +19,8 @@ from .check import DTYPES, Check, Declined, Steps, assert_within, describe, rela
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # relative, in L2
 
-_BATCH, _HEADS = 2, 4
+_FP8_TOLERANCE = 4e-2  # the kernel also rounds the weights
+_BATCH, _HEADS, _PAGE = 2, 4, 16
 _LENGTHS = (150, 1, 52)  # of packed sequences
 _CPU = torch.device("cpu")
 
@@ -32,6 +34,7 @@ class Case(NamedTuple):
     bottom_right: bool = False
     bias: str = ""  # "fixed", "trained" or "alibi"
     dropout: float = 0.0
+    extra: str = ""  # "masks", "softcap" with sinks, "pages" or "fp8"
 
 
 CASES = {
@@ -45,6 +48,10 @@ CASES = {
     "alibi": Case(bias="alibi"),
     "packed": Case(sum(_LENGTHS), sum(_LENGTHS), "thd", groups=2),
     "dropout": Case(keys=256, window=(-1, -1), dropout=0.25),
+    "masks": Case(extra="masks"),
+    "softcap": Case(window=(45, 9), extra="softcap"),
+    "pages": Case(3, 208, groups=1, bottom_right=True, extra="pages"),
+    "fp8": Case(208, 208, extra="fp8"),
 }
 
 
@@ -57,7 +64,25 @@ def _inputs(case: Case, dtype: torch.dtype, size: int) -> dict[str, Tensor]:
         inputs[name] = torch.randn([sizes[letter] for letter in case.qkv_format]).to(dtype)
     if case.bias in ("fixed", "trained"):
         inputs["bias"] = torch.randn(1, _HEADS, case.queries, case.keys).to(dtype)
+    if case.extra == "pages":
+        inputs |= {name: inputs[name].view(-1, _PAGE, case.groups, size) for name in "kv"}
     return inputs
+
+
+def _with_extra(request: Request, case: Case, device: torch.device) -> Request:
+    keys = torch.arange(case.keys, device=device)
+    if case.extra == "masks":
+        padding = keys < torch.tensor([70, 0], device=device).view(-1, 1, 1, 1)
+        request.queries.padding = request.keys.padding = padding
+        request.hidden = (keys[:, None] * keys) % 5 == 1
+    elif case.extra == "softcap":
+        request.softcap, request.sinks = 2.0, torch.linspace(-1, 2, _HEADS, device=device)
+    elif case.extra == "pages":
+        pages = torch.arange(_BATCH * case.keys // _PAGE, dtype=torch.int32, device=device)
+        offsets = pages.new_tensor([0, 37, 37 + case.keys])
+        request.keys = Side(offsets, None, case.keys, pages=pages.flip(0).view(_BATCH, -1))
+    request.fp8 = case.extra == "fp8"
+    return request
 
 
 def _request(case: Case, q: Tensor, bias: Tensor | None) -> Request:
@@ -67,7 +92,7 @@ def _request(case: Case, q: Tensor, bias: Tensor | None) -> Request:
         offsets, longest = torch.tensor(totals, dtype=torch.int32, device=q.device), max(_LENGTHS)
     if case.bias == "alibi":
         slopes = torch.tensor(alibi_slopes(_HEADS), device=q.device)
-    return Request(
+    request = Request(
         qkv_format=case.qkv_format,
         left=case.window[0],
         right=case.window[1],
@@ -82,13 +107,15 @@ def _request(case: Case, q: Tensor, bias: Tensor | None) -> Request:
         scale=q.shape[-1] ** -0.5,
         dropout=case.dropout,
     )
+    return _with_extra(request, case, q.device)
 
 
 def _leaves(
     case: Case, inputs: dict[str, Tensor], device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
+    frozen = ("k", "v") if case.extra == "pages" else ("bias",) if case.bias == "fixed" else ()
     return {
-        name: x.to(device, dtype, copy=True).requires_grad_(name != "bias" or case.bias != "fixed")
+        name: x.to(device, dtype, copy=True).requires_grad_(name not in frozen)
         for name, x in inputs.items()
     }
 
@@ -147,6 +174,8 @@ def _compare(
     device: torch.device,
     seed: int,
 ) -> Steps:
+    if case.extra == "fp8" and (reason := arch_of(device).why_no_fp8):
+        raise Declined(reason)
     inputs = _inputs(case, dtype, size)
     cotangent = torch.randn(inputs["q"].shape).flatten(-2).to(dtype)
     leaves, wide = _leaves(case, inputs, device, dtype), _leaves(case, inputs, _CPU, torch.float32)
@@ -163,11 +192,16 @@ def _compare(
     for name, want in _results(exact, wide, cotangent).items():
         if (got[name].shape, got[name].dtype) != (want.shape, dtype):
             raise AssertionError(f"{describe([(name, got[name])])}, expected {list(want.shape)}")
-        assert_within(name, relative_error(got[name], want), TOLERANCES[dtype])
+        tolerance = _FP8_TOLERANCE if case.extra == "fp8" else TOLERANCES[dtype]
+        assert_within(name, relative_error(got[name], want), tolerance)
 
 
 def checks() -> Iterator[tuple[str, Check]]:
-    kinds = itertools.product(_backends.BACKENDS, CASES.items(), ("bf16", "fp16"), (64, 128))
-    for backend, (name, case), label, size in kinds:
-        check = partial(_compare, backend, case, DTYPES[label], size)
-        yield f"attention/{backend.name}/{name}-{label}-{size}", check
+    kinds = [("bf16", 64), ("bf16", 128), ("fp16", 64), ("fp16", 128)]
+    for backend, (i, (name, case)) in itertools.product(
+        _backends.BACKENDS, enumerate(CASES.items())
+    ):
+        # Each of ours compiles three kernels from one source, so the kinds take turns.
+        for label, size in [kinds[i % 4]] if backend.name == "triton" else kinds:
+            check = partial(_compare, backend, case, DTYPES[label], size)
+            yield f"attention/{backend.name}/{name}-{label}-{size}", check

@@ -31,7 +31,7 @@ def prepare(name: str) -> Iterator[str]:
     else:
         torch.cuda.set_device(device)
     # The references are small, and a container may see many more cores than it can use.
-    torch.set_num_threads(min(torch.get_num_threads(), 1 if device.type == "cpu" else 8))
+    torch.set_num_threads(min(torch.get_num_threads(), 1 if device.type == "cpu" else 2))
     ops_on(device)
     yield arch_of(device).name
 
@@ -51,4 +51,5 @@ def run(check: str, name: str, seed: int) -> Iterator[tuple[str, str]]:
 def settle(device: str) -> Iterator[tuple[str, str]]:
     """Wait for the device. After an illegal access this raises until the process ends."""
     torch.ones(1, device=device).add_(1).item()
+    torch.cuda.empty_cache()  # for the other processes
     yield from ()
