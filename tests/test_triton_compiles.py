@@ -11,7 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from triton_ahead import compile_for, gemm_launch, norm_launches, usage
+from triton_ahead import (
+    attention_launches,
+    compile_for,
+    gemm_launch,
+    location_launches,
+    norm_launches,
+    usage,
+)
 
 import transformer_engine
 from transformer_engine.common._arch import ARCHS
@@ -66,6 +73,16 @@ NORMS = {
 # The most that is held in registers and a wide row, and then the other tiles.
 WIDEST = [(8192, "aligned"), (17389, "odd")]
 OTHER_WIDTHS = [(96, "aligned"), (4095, "odd"), (16384, "huge"), (1, "odd"), (1024, "aligned")]
+
+ATTENTION = {
+    "wide": {"sizes": (256, 256), "extras": ("bias", "mask")},
+    "fp8": {"extras": ("fp8",)},
+    "packed": {"layout": "packed", "sizes": (192, 128), "extras": ("softcap", "sinks")},
+    "odd": {"sizes": (33, 33), "memory": "odd", "dtype": F16, "extras": ("alibi",)},
+    "float32": {"dtype": F32, "sizes": (256, 256)},
+    "all": {"layout": "order", "sizes": (72, 72), "extras": ("bias", "mask", "dropout")},
+    "paged": {"layout": "paged", "queries": 1, "memory": "huge"},
+}
 
 
 def turn(options, number):
@@ -150,6 +167,35 @@ def test_norms(target, variant, n, memory):
             assert has_wide_loads(compiled), compiled.name
 
 
+def attention_cases():
+    for i, target in enumerate(TARGETS):
+        names = [
+            name for name in turn(ATTENTION, i) if name != "fp8" or ARCHS[target].fp8 != "none"
+        ]
+        yield from ((target, name) for name in ("usual", *names))
+
+
+@pytest.mark.parametrize(("target", "variant"), list(attention_cases()))
+def test_attention(target, variant):
+    """Scalars may spill, which is to lanes of a vector register. Vectors may in unusual cases."""
+    arch, options = ARCHS[target], ATTENTION.get(variant, {})
+    for launch in attention_launches(arch, **options):
+        compiled = compile_for(arch, launch)
+        faults = faults_of(compiled, arch).keys() - {"sgpr_spill_count"}
+        assert faults <= ({"vgpr_spill_count", "private_segment_fixed_size"} if options else set())
+        assert has_wide_loads(compiled) or variant == "odd"
+        used = set(re.findall(r"\bv_(?:mfma|wmma)_\w+", compiled.asm["amdgcn"]))
+        family = {"fp8": "tensor", "float32": "float32"}.get(variant, "16-bit")
+        if wanted := matrix_instruction(arch, family, {}):
+            assert used and all(re.search(wanted, name) for name in used), used
+
+
+@pytest.mark.parametrize("target", TARGETS if CASES == "all" else TARGETS[1::4])
+def test_the_kernels_that_find_tokens(target):
+    for launch in location_launches(ARCHS[target]):
+        assert not faults_of(compile_for(ARCHS[target], launch), ARCHS[target])
+
+
 @pytest.mark.parametrize(("family", "instruction"), [("tensor", "e4m3.e4m3"), ("mx", "bf16.bf16")])
 def test_gemm_on_an_h100(family, instruction):
     arch = ARCHS["sm_90"]
@@ -166,6 +212,7 @@ def test_the_cases_reach_every_variant_and_tile():
         for target, family, variant, *shape in cases
     }
     assert tiles == {16, 64, 128}
+    assert {variant for _, variant in attention_cases()} == {"usual", *ATTENTION}
 
 
 def test_a_tile_that_is_too_large_is_caught():
@@ -184,7 +231,8 @@ def uncovered(sources, launched):
                 uses[module, node.name] = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)}
     reached = [(kernel.fn.__module__, kernel.fn.__name__) for kernel in launched]
     for module, name in reached:
-        reached += [(module, used) for used in uses.pop((module, name), ())]
+        package, used = module.rpartition(".")[0], uses.pop((module, name), ())
+        reached += [key for key in uses if key[1] in used and key[0].rpartition(".")[0] == package]
     return sorted(name for _, name in uses)
 
 
@@ -196,6 +244,7 @@ def test_every_triton_function_is_covered():
     }
     arch = ARCHS[TARGETS[0]]
     launches = [gemm_launch(arch, *USUAL), *norm_launches(arch, *WIDEST[0])]
+    launches += [*attention_launches(arch), *location_launches(arch)]
     launched = [launch.kernel for launch in launches]
     assert not uncovered(sources, launched), "add the kernel's launches to this file"
     new = "import triton\n@triton.jit\ndef new_kernel(): pass"

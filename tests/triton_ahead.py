@@ -108,7 +108,7 @@ def attention_launches(
     arch, dtype=torch.bfloat16, sizes=(128, 128), layout="batched", queries=1024, extras=(),
     memory="aligned",
 ):  # fmt: skip
-    """The forward kernel and then the backward ones. `layout` may be "packed", "order" or "paged"."""
+    """Forward, then backward. `layout` may also be "packed", "order" or "paged"."""
 
     def integers(*shape):
         return empty(shape, torch.int32, memory)

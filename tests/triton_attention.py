@@ -8,7 +8,7 @@ import torch
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from transformer_engine.pytorch._backend.flash import ops
+from transformer_engine.pytorch._backend.flash import forward, ops
 from transformer_engine.pytorch.attention import _backends
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -17,10 +17,8 @@ _interpreted = functools.cache(interpreter.InterpretedFunction)
 _convert = interpreter._convert_float
 
 
-def _convert_to_nearest(values, source, target, rounding):
-    """The interpreter drops the carry when it rounds to FP8, and widens NaN to a number."""
-    if target.name in _FP8:
-        return torch.tensor(values).to(_FP8[target.name]).view(torch.uint8).numpy()
+def _convert_with_nan(values, source, target, rounding):
+    """The interpreter widens FP8's NaN to a number."""
     if source.name in _FP8 and target.name == "fp16":
         return torch.tensor(values).view(_FP8[source.name]).half().view(torch.uint16).numpy()
     return _convert(values, source, target, rounding)
@@ -35,7 +33,8 @@ def _in_the_interpreter():
     }
     with (
         mock.patch.multiple(JITFunction, **as_interpreted),
-        mock.patch.object(interpreter, "_convert_float", _convert_to_nearest),
+        mock.patch.object(interpreter, "_convert_float", _convert_with_nan),
+        mock.patch.object(forward, "_INTERPRETED", True),
         mock.patch.dict(vars(ops), _needs_a_gpu=lambda device: False, _why_not_loaded=lambda _: ""),
     ):
         yield

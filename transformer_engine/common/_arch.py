@@ -24,7 +24,8 @@ class Arch:
     gemm_alignment: int  # FP8 operands are zero-padded to a multiple of this, both ways
     workspace_mib: int
     # For 16-bit heads of up to each size, and each of our attention kernels: the tokens that it
-    # holds, those that it streams at a time, its waves and its pipeline stages.
+    # holds, those that it streams at a time, its waves and its pipeline stages. With "values", dv
+    # has a launch of its own, since it does not fit in the registers beside dk.
     attention_tiles: dict[str, dict[str, list[int]]]
     attention: list[str]  # which of "aiter" (assembly), "ck" and "aotriton" cover it, best first
     mx_layouts: list[str] = field(default_factory=list)  # orders of MX scales that BLASLt may want

@@ -64,7 +64,7 @@ def _with_four_dimensions(x: Tensor | None) -> Tensor | None:
 
 
 def _seeds(q: Tensor, qkv_format: str) -> Tensor:
-    """One from PyTorch's generator for each row of scores, so graphs and recomputation just work."""
+    """One for each row of scores. From PyTorch's generator, they replay as its own dropout does."""
     rows = q.numel() // q.shape[-1]
     return torch.randint(-(1 << 31), (1 << 31) - 1, (rows,), dtype=torch.int32, device=q.device)
 
@@ -90,6 +90,8 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     flags = (bool(same_sides), request.max_logit, wants_determinism(), request.fp8)
     slopes = None if request.slopes is None else request.slopes[..., None, None]
     tensors: list[Any] = [
+        k,
+        v,
         _with_four_dimensions(request.bias),
         _with_four_dimensions(slopes),
         request.sinks,
@@ -100,6 +102,6 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
         *([None] * 3 if same_sides else _bounds(keys, layout)),
     ]
     if torch.compiler.is_compiling():  # which refuses a tensor that is passed twice
-        k, v, *tensors = (None if x is None else x.view_as(x) for x in (k, v, *tensors))  # type: ignore[assignment]
-    out, largest = FlashAttention.apply(Call(layout, longest, options, *flags), q, k, v, *tensors)
+        tensors = [None if x is None else x.view_as(x) for x in tensors]
+    out, largest = FlashAttention.apply(Call(layout, longest, options, *flags), q, *tensors)
     return out.flatten(-2).to(dtype), None if largest is None else largest.to(dtype)

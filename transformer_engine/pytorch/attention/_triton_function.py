@@ -90,7 +90,7 @@ def _sink_gradient(sinks: Tensor, log_sums: Tensor, peaks: Any, deltas: Tensor) 
 
 
 class FlashAttention(torch.autograd.Function):
-    """`bounds` are the padding mask, the offsets and the starts of the queries, then of the keys."""
+    """`bounds` are the padding mask, offsets and starts of the queries, then of the keys."""
 
     @staticmethod
     def forward(

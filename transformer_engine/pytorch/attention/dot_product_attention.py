@@ -177,7 +177,7 @@ class DotProductAttention(StatelessModule):
 
         A query that is padding, or that sees no key, gives zeros. An argument that the constructor
         also has overrides it. `score_mod*` and `thd_attention_policies` raise NotImplementedError.
-        Under a recipe with `fp8_dpa` or `fp8_mha`, the forward pass runs in FP8, unless it has a cache.
+        Under a recipe with `fp8_dpa` or `fp8_mha`, a forward pass with no cache runs in FP8.
 
         Args:
             query_layer, key_layer, value_layer: [s, b, heads, d], [b, s, heads, d] or

@@ -129,7 +129,7 @@ def queries_kernel(
     sequences: tl.tensor, slots: tl.tensor,
     HELD: tl.constexpr, STEP: tl.constexpr, SPLIT: tl.constexpr, SHARED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes dq and `saved.deltas`; and the gradient of a bias or of ALiBi, whole or for each query.
+    """Writes dq, `saved.deltas`, and the gradient of a bias or of ALiBi, whole or by query.
 
     With a `turn` of 0 or more, only one of the programs that share a tile of `dbias` runs.
     """

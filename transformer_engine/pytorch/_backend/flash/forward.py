@@ -20,7 +20,16 @@ from .tiles import (
     tile_of,
 )
 
+_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
 _FP8_GAIN = tl.constexpr(128.0)  # brings weights of up to 1 near the top of either E4M3
+
+
+@triton.jit
+def _to_fp8(x: tl.tensor, dtype: tl.dtype) -> tl.tensor:
+    if _INTERPRETED:  # the interpreter drops the carry, so it gets values that are rounded already
+        bits = x.to(tl.int32, bitcast=True)
+        x = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20 << 20).to(tl.float32, bitcast=True)
+    return x.to(dtype)
 
 
 @triton.jit
@@ -28,7 +37,7 @@ def _step(
     state: tl.tuple, queries: tl.tensor, seeds: tl.tensor, descale: tl.tensor, k: View, v: View,
     rule: Rule, here: Tile, there: Tile, EDGE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Take in one tile of keys. `peak` is the largest score so far, which the sums are relative to."""
+    """Take in one tile of keys. The sums are relative to `peak`, the largest score so far."""
     peak, total, mixed = state
     products = tl.dot(queries, tl.trans(load(k, rule.keys, there, EDGE)), None, rule.precision)
     if rule.plain:
@@ -50,7 +59,7 @@ def _step(
     values = load(v, rule.keys, there, EDGE)
     mixed *= fade[:, None]
     if values.dtype.is_fp8():  # Hopper sums FP8 products in few bits, too few for a long row
-        weights = (weights * _FP8_GAIN).to(values.dtype)
+        weights = _to_fp8(weights * _FP8_GAIN, values.dtype)
         mixed = tl.dot(weights, values, mixed, max_num_imprecise_acc=values.shape[0])
     else:
         mixed = tl.dot(weights.to(values.dtype), values, mixed, rule.precision)
@@ -63,7 +72,7 @@ def forward_kernel(
     sinks: tl.tensor, scales: tl.tuple, rule: Rule, sequences: tl.tensor, slots: tl.tensor,
     HELD: tl.constexpr, STEP: tl.constexpr, SPLIT: tl.constexpr, PACK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A weight is `exp2((score - peak) * LOG2E - log_sum)`, and a row with no key has an infinite sum.
+    """A weight is `exp2((score - peak) * LOG2E - log_sum)`; a row with no key has an infinite sum.
 
     Without `peaks` they are 0. With a bias they are kept apart, as a huge one would swallow the
     sum. PACK heads share a tile, so that decoding reads each key once. `scales` are those of FP8.

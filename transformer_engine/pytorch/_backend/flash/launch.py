@@ -21,7 +21,7 @@ from .ops import Problem
 from .scores import Grid, Rule
 from .tiles import Side, View, order_kernel, spans_kernel
 
-__all__ = ["PLANS", "run", "why_not_on"]
+__all__ = ["backward", "forward", "order", "run", "spans", "why_not_on"]
 
 _NO_LIMIT = 1 << 30
 _NEAR = (1 << 31) // 512  # the longest stride whose offsets within a tile fit in 32 bits
@@ -33,7 +33,7 @@ def _strides(x: Tensor) -> list[int]:
     return [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride())]
 
 
-def _view(x: Tensor | None) -> View | None:
+def _view(x: Tensor | None) -> Any:
     if x is None:
         return None
     sequence, token, head, value = _strides(x)
@@ -138,23 +138,23 @@ def backward(arch: Arch, *operands: Any) -> Iterator[Launch]:
         arguments = [_view(dq), _view(out), saved, _grid(dbias), _grid(query_sums), rule, turn]
         yield _launch(queries_kernel, arguments, p, p.q.shape[1], rule.heads, constants)
 
-    jobs = [(dk, dv, key_sums)]
-    if shapes.splits_keys_kernel(p):
-        jobs = [(dk, None, key_sums), (None, dv, None)]
-    parts, constants = (p.q if dk is None else dk).shape[2], shapes.constants("keys", p, arch)
-    for dk, dv, sums in jobs:
+    jobs = {"keys": (dk, dv, key_sums)}
+    if "values" in shapes.tiles(p, arch):
+        jobs = {"keys": (dk, None, key_sums), "values": (None, dv, None)}
+    parts = (p.q if dk is None else dk).shape[2]
+    keys = p.k.shape[1] * (1 if p.pages is None else p.pages.shape[1])
+    for name, (dk, dv, sums) in jobs.items():
         if dk is not None or dv is not None or sums is not None:
             arguments = [_view(dk), _view(dv), saved, _grid(sums), rule, rule.heads // parts]
-            keys = p.k.shape[1] * (1 if p.pages is None else p.pages.shape[1])
-            yield _launch(keys_kernel, arguments, p, keys, parts, constants)
+            yield _launch(keys_kernel, arguments, p, keys, parts, shapes.constants(name, p, arch))
 
 
-PLANS = {"spans": spans, "order": order, "forward": forward, "backward": backward}
+_PLANS: dict[str, Any] = {"spans": spans, "order": order, "forward": forward, "backward": backward}
 
 
 def run(name: str, operands: tuple[Any, ...]) -> None:
     device = operands[0].device
-    for launch in PLANS[name](arch_of(device), *operands):
+    for launch in _PLANS[name](arch_of(device), *operands):
         _run_or_shrink(launch, device)
 
 

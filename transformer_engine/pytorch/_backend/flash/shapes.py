@@ -14,12 +14,22 @@ def width_of(size: int) -> int:
     return max(_LEAST, 1 << (size - 1).bit_length())
 
 
+def _width(problem: Problem) -> int:
+    return width_of(max(problem.q.shape[3], problem.v.shape[3]))
+
+
+def tiles(problem: Problem, arch: Arch) -> dict[str, list[int]]:
+    """By kernel, as in the architecture table."""
+    width = _width(problem)
+    if problem.q.element_size() == 4:
+        tile = [32 if width <= 128 else 16, 32 if width <= 64 else 16, 4, 1]
+        return dict.fromkeys(("forward", "queries", "keys", "values")[: 3 + (width > 128)], tile)
+    return next(row for widest, row in arch.attention_tiles.items() if width <= int(widest))
+
+
 def _tile(kernel: str, problem: Problem, arch: Arch) -> list[int]:
-    width, size = width_of(max(problem.q.shape[3], problem.v.shape[3])), problem.q.element_size()
-    if size == 4:
-        return [32 if width <= 128 else 16, 32 if width <= 64 else 16, 4, 1]
-    tiles = next(row for widest, row in arch.attention_tiles.items() if width <= int(widest))
-    held, step, waves, stages = tiles[kernel]
+    held, step, waves, stages = tiles(problem, arch)[kernel]
+    width, size = _width(problem), problem.q.element_size()
     if size == 1:
         step = max(step * (2 if width <= 128 else 1), 32)
     if problem.bias is not None or problem.hidden is not None:  # their tiles need room too
@@ -28,12 +38,14 @@ def _tile(kernel: str, problem: Problem, arch: Arch) -> list[int]:
 
 
 def constants(kernel: str, problem: Problem, arch: Arch, rows: int | None = None) -> dict[str, Any]:
-    """For "forward", "queries" or "keys". `rows` is the most that a sequence has for the tiles."""
+    """For a kernel that `tiles` names. `rows` is the most that a sequence has for the tiles."""
     held, step, waves, stages = _tile(kernel, problem, arch)
     if rows is not None and rows <= _LEAST:
         held, waves = _LEAST, min(waves, 4)
-    # A second loop, for tiles that need no mask, doubles the code. It pays where all else is cheap.
+    # A second loop, for tiles that need no mask, pays where all else is cheap. It takes registers,
+    # which AMD's cards with waves of 32 are short of.
     split = problem.bias is None and problem.hidden is None and problem.q.element_size() < 4
+    split = split and not (arch.platform == "hip" and arch.wave_size == 32)
     options = {"num_warps": waves, "num_stages": stages}
     return {"HELD": held, "STEP": step, "SPLIT": split and held > _LEAST, **options}
 
@@ -43,8 +55,3 @@ def shrunk(constants: dict[str, Any]) -> dict[str, Any] | None:
     if constants["num_stages"] > 1:
         return constants | {"num_stages": min(constants["num_stages"] - 1, 3)}
     return constants | {"STEP": constants["STEP"] // 2} if constants["STEP"] > _LEAST else None
-
-
-def splits_keys_kernel(problem: Problem) -> bool:
-    """Whether dk and dv are too wide to be summed in registers together."""
-    return width_of(problem.q.shape[3]) + width_of(problem.v.shape[3]) > 256

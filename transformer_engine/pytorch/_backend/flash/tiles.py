@@ -1,8 +1,8 @@
 """Where a program's tokens are, in any layout.
 
 A token's *place* counts the real tokens of its sequence, so windows and ALiBi go by places and
-never meet padding. Its *index* is where it is stored. A program *holds* one tile of queries or keys,
-and *streams* the tiles of the other side past it.
+never meet padding. Its *index* is where it is stored. A program *holds* one tile of queries or
+keys, and *streams* the tiles of the other side past it.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def spans_kernel(
     tokens: tl.tensor, longest: tl.tensor, out: tl.tensor, out_size: tl.tensor,
     STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fill `Side.spans`. Offsets that fall or leave their room give lengths of -1, and NaN in `out`.
+    """Fill `Side.spans`. Offsets that fall or overflow give lengths of -1, and NaN in `out`.
 
     The other kernels can then trust them, and the host never has to look.
     """
@@ -229,7 +229,7 @@ def stream_of(
     low: tl.tensor, high: tl.tensor, before: tl.tensor, after: tl.tensor, length: tl.tensor,
     STEP: tl.constexpr, SPLIT: tl.constexpr,
 ) -> Stream:  # fmt: skip
-    """For held tokens that line up with the places `low` to `high`. Without SPLIT, all are edges."""
+    """For held tokens that line up with places `low` to `high`. Without SPLIT, all are edges."""
     begin = tl.maximum(low - before, 0) // STEP * STEP
     end = tl.maximum(tl.minimum(high + after + 1, length), begin)
     inner, outer = begin, begin
