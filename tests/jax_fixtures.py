@@ -56,3 +56,22 @@ def collectives(compiled):
         for types, kind in _COLLECTIVE.findall(compiled.as_text())
         for array in re.findall(r"\w+\[[\d,]*\]", types)
     )
+
+
+def jit(function, **options):
+    """For tiny arrays: on the CPU it compiles in half the time."""
+    quickly = {} if ON_GPU else {"xla_backend_optimization_level": 0}
+    return jax.jit(function, compiler_options=quickly, **options)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def assert_near(found, expected, tolerance):
+    """Leaf by leaf, in the L2 norm and relative to the expected one."""
+    for i, pair in enumerate(zip(*map(jax.tree.leaves, (found, expected)), strict=True)):
+        got, want = (np.asarray(x, np.float64) for x in pair)
+        assert got.shape == want.shape
+        error = np.linalg.norm(got - want) / np.linalg.norm(want)
+        assert error <= tolerance, f"leaf {i} is off by {error:.1e}"

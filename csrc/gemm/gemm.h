@@ -38,8 +38,9 @@ struct CheckGemm : Gemm {
 // A `gemm` for each group of rows, with one scale or none. It waits for the queue, since the
 // library needs the sizes on the host. Group i has the rows from bounds[i, 0] to bounds[i, 1].
 //
-// `b` holds a matrix and a scale for each group, and rows of no group become zeros. Or, with
-// `a_transposed`, `out` holds a matrix for each group: the product of its rows of `a` and `b`.
+// `b` holds a matrix for each group, whose scale starts a row of 4 in `b_scale_inv`, and rows of no
+// group become zeros. Or, with `a_transposed`, `out` holds a matrix for each group: the product of
+// its rows of `a` and `b`.
 struct GroupedGemm : Gemm {
   static constexpr const char* kName = "grouped_gemm";
   Tensor bounds;

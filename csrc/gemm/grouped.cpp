@@ -11,6 +11,7 @@ namespace te {
 namespace {
 
 constexpr int64_t kScratchAlignment = 256;
+constexpr int64_t kScaleStride = 4;  // cuBLASLt wants the address of a scale aligned to 16 bytes
 
 // Some rows of a dense matrix. It must outlive the tensors that it gives.
 class Rows {
@@ -46,7 +47,7 @@ void multiply_part(const Gemm& op, const Rows& a, const Rows& b, const Rows& out
 void multiply_rows(const GroupedGemm& op, int64_t group, int64_t first, int64_t count,
                    const Queue& queue) {
   const int64_t b_rows = op.b_rows / op.groups;
-  const Rows scale(op.b_scale_inv, op.b_scale_inv ? group : 0, 1, 1);
+  const Rows scale(op.b_scale_inv, op.b_scale_inv ? group * kScaleStride : 0, 1, 1);
   Gemm one = op;
   if (op.b_scale_inv) one.b_scale_inv = scale.tensor();
   multiply_part(one, {op.a, first, count, op.a_columns},
@@ -95,7 +96,7 @@ void GroupedGemm::check() {
     TE_REQUIRE(b.rank == 3 && b.shape[0] == groups, "b has shape ", b.shape_text(), ", expected ",
                groups, " matrices");
     Expect("out", out, false).shape("rows n", a_rows, n);
-    Expect("b_scale_inv", b_scale_inv, true).shape("groups 1", groups, 1);
+    Expect("b_scale_inv", b_scale_inv, true).shape("groups 4", groups, kScaleStride);
   }
 }
 

@@ -54,9 +54,18 @@ def _suits_xla(a: Quantized, b: Quantized, dtype: jnp.dtype, bias: bool) -> bool
 
 
 def product(
-    a: Quantized, b: Quantized, dtype: jnp.dtype, bias: Array | None = None, fast: bool = False
+    a: Quantized,
+    b: Quantized,
+    dtype: jnp.dtype,
+    bias: Array | None = None,
+    fast: bool = False,
+    backward: bool = False,
 ) -> Array:
-    """[*a.outer, *b.outer] in `dtype`, which `bias` has too. `fast` allows fast accumulation."""
+    """[*a.outer, *b.outer] in `dtype`, which `bias` has too. `fast` allows fast accumulation.
+
+    An input's gradient, `backward`, is laid out by its consumer, which has the input. If XLA could
+    follow a large kernel instead, FSDP's split of that would spread to the activations.
+    """
     dtype = jnp.dtype(dtype)
     if a.scale_inv is None and _suits_xla(a, b, dtype, bias is not None):
         return _plain_product(a, b, bias, dtype)
@@ -71,4 +80,5 @@ def product(
         labels[f"{name}_scale_inv"], cut = scales_labels(x.cast.scaling, outer, k)
         whole += cut
     static, out = ((a.cast, b.cast), a.depth, dtype, fast), {"out": " ".join([*m, *n])}
-    return partitioned(_product, static, arrays, labels, out, whole, summed=out)["out"]
+    loose = n if backward else ()
+    return partitioned(_product, static, arrays, labels, out, whole, out, loose=loose)["out"]

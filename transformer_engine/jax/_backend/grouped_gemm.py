@@ -18,7 +18,7 @@ from .quantized import Quantized, scales_labels
 from .reference.gemm import grouped_gemm, precision_for, widener
 from .reference.scaling import padded
 
-_SCRATCH_ALIGNMENT = 256
+_SCRATCH_ALIGNMENT, _SCALE_STRIDE = 256, 4  # as in csrc/gemm/grouped.cpp
 
 
 def _serves(target: Target, a: Quantized, operands: dict[str, Any], sizes: list[int]) -> bool:
@@ -64,7 +64,9 @@ def _by_library(
     }
     if not _serves(target, a, operands, [m, n, k]):
         return None
-    if scaled and not stacked:
+    if scaled and stacked:
+        operands["b_scale_inv"] = padded(operands["b_scale_inv"], (len(bounds), _SCALE_STRIDE))
+    elif scaled:
         operands["transposes"] = ShapeDtypeStruct(((m + n) * k + _SCRATCH_ALIGNMENT,), jnp.uint8)
     return ffi.call("grouped_gemm", bounds=bounds, **operands)["out"][..., : shape[0], : shape[1]]
 

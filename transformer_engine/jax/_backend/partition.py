@@ -49,6 +49,7 @@ class Call:
     summed: frozenset[str]
     pinned: tuple[tuple[str, Axes], ...]
     follows: tuple[tuple[str, str], ...]
+    loose: frozenset[str]
     mapped: tuple[tuple[int | None, ...], ...] = ()  # the in_axes of each vmap, innermost first
 
     def __repr__(self) -> str:
@@ -73,6 +74,7 @@ def partitioned(
     summed: Collection[str] = (),
     pinned: Mapping[str, Axes] | None = None,
     follows: Mapping[str, str] | None = None,
+    loose: Collection[str] = (),
 ) -> dict[str, Array]:
     """Run `local(shard, *static, **arrays)` on each device's part. It has no gradient.
 
@@ -83,6 +85,7 @@ def partitioned(
     never split. A result in `summed` is added up over the labels that it lacks; any other result
     must not depend on those. A label in `pinned` is split over the mesh axes given there.
     One in `follows` is split as the label given there is, if its size allows, and else not at all.
+    XLA is not told that a label in `loose` is the same in the results as in the operands.
     """
 
     def parse(text: str) -> Labels:
@@ -91,7 +94,7 @@ def partitioned(
     given = {name: array for name, array in arrays.items() if array is not None}
     operands = tuple((name, parse(labels[name])) for name in given)
     results = tuple((name, parse(text)) for name, text in result_labels.items())
-    ties = (tuple((each or {}).items()) for each in (pinned, follows))
+    ties = (tuple((pinned or {}).items()), tuple((follows or {}).items()), frozenset(loose))
     call = Call(local, static, target(), operands, results, frozenset(summed), *ties)
     values = manual.vary(list(given.values()), manual.varying(given))
     return dict(zip(result_labels, op_p.bind(*values, call=call)))
@@ -201,13 +204,15 @@ def _partition_inside(call: Call, around: Any, _: Mesh, *arrays: Any) -> tuple[A
 def _sharding_rule(call: Call) -> SdyShardingRule:
     unique = (f"whole{i}" for i in itertools.count())
 
-    def mappings(arrays: Sequence[tuple[str, Labels]]) -> tuple[ArrayMapping, ...]:
+    def mappings(arrays: Sequence[tuple[str, Labels]], *own: str) -> tuple[ArrayMapping, ...]:
         return tuple(
-            ArrayMapping(*(next(unique) if label == WHOLE else label for label in labels))
+            ArrayMapping(*(next(unique) if label in own else label for label in labels))
             for _, labels in arrays
         )
 
-    return SdyShardingRule(mappings(call.operands), mappings(call.results))
+    return SdyShardingRule(
+        mappings(call.operands, WHOLE), mappings(call.results, WHOLE, *call.loose)
+    )
 
 
 def _lower(context: Any, *values: Any, call: Call) -> Any:

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._backend import ops
 from .._backend.gemm import product
-from .._backend.quantized import Forms, Quantized, static, transposed
+from .._backend.quantized import Forms, Quantized, labelled, scales_labels, static, transposed
 from .explicit import Spec, automatic, joined, spec_of
 from .quantizers import GRADIENT, INPUT, WEIGHT, Quantizers
 from .stages import Shape, Stage, Want, as_dtype, check_array
@@ -93,7 +93,7 @@ class Dense(Stage):
     def backward(self, dy: Forms, saved: Any, want: Want, dtype: Any) -> tuple[Forms, Stage]:
         quantizers, width = self.quantizers, len(self.features)
         x, w = (restored(quantizers, forms, dtype) for forms in saved)
-        dx = product(by_rows(dy, width), by_rows(w, width), dtype, fast=quantizers.fast(1))
+        dx = product(by_rows(dy, width), by_rows(w, width), dtype, None, quantizers.fast(1), True)
         # A float32 master weight gets its gradient unrounded.
         grad_dtype = self.kernel_grad_dtype or self.kernel.dtype
         summed_as = jnp.float32 if grad_dtype == jnp.float32 else dtype
@@ -162,19 +162,30 @@ def _at_least(sharding: NamedSharding | None, rank: int) -> NamedSharding | None
     return automatic(sharding, [entry or _FREE for entry in _entries(sharding, rank)])
 
 
-def _laid_out(x: Any, sharding: NamedSharding | None, moved: int = 0) -> Any:
-    """`x` has the last `moved` axes of the sharding's array first."""
+def _laid_out(x: Any, sharding: NamedSharding | None) -> Any:
     if sharding is None or x is None:
         return x
-    if isinstance(x, Quantized):
-        return replace(x, data=_laid_out(x.data, sharding, moved))
-    order = [(axis - moved) % x.ndim for axis in range(x.ndim)]
-    return lax.with_sharding_constraint(x, permuted(sharding, order))
+    return lax.with_sharding_constraint(x, automatic(sharding, _entries(sharding, x.ndim)))
+
+
+def _quantized_laid_out(x: Quantized | None, sharding: NamedSharding, moved: int) -> Any:
+    """`x` has the last `moved` axes of the sharding's array first. Its scales are split alike."""
+    if x is None:
+        return None
+    outer, inner = labelled("r", x.outer), labelled("c", x.inner)
+    spec = _entries(sharding, rank := x.data.ndim)
+    entries = dict(zip(outer | inner, spec[rank - moved :] + spec[: rank - moved]))
+    labels, _ = scales_labels(x.cast.scaling, outer, inner)
+    data = _laid_out(x.data, automatic(sharding, [*entries.values()]))
+    scales = _laid_out(x.scale_inv, automatic(sharding, [*map(entries.get, labels.split())]))
+    return replace(x, data=data, scale_inv=scales)
 
 
 def _forms_laid_out(x: Forms, sharding: NamedSharding | None, depth: int) -> Forms:
+    if sharding is None:
+        return x
     return x._replace(
         plain=_laid_out(x.plain, sharding),
-        rowwise=_laid_out(x.rowwise, sharding),
-        columnwise=_laid_out(x.columnwise, sharding, depth),
+        rowwise=_quantized_laid_out(x.rowwise, sharding, 0),
+        columnwise=_quantized_laid_out(x.columnwise, sharding, depth),
     )
