@@ -178,3 +178,9 @@ def test_load_balancing_orders(strategy, stripe, order):
 def test_errors_at_trace_time(case, message):
     with jax.set_mesh(cpu_mesh(cp=4)), pytest.raises(ValueError, match=message):
         jax.eval_shape(case.attend, case.inputs()[0], None)
+
+
+def test_balanced_tokens_need_a_mesh_at_trace_time():
+    case, tokens = LONG.split("ring", True), NamedSharding(cpu_mesh(cp=4), P(None, "cp"))
+    with cpu_as(), pytest.raises(jax.errors.JaxRuntimeError, match="Call it under jax.set_mesh"):
+        compile_for_tests(case.attend, case.inputs()[0], None, in_shardings=tokens)

@@ -8,6 +8,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
+from jax.sharding import PartitionSpec
 
 from ._attention.call import finite, wide
 from ._attention.options import member_of
@@ -15,6 +16,7 @@ from ._attention.request import as_floats, over_scores
 from ._backend import ffi, manual
 from ._backend.device import target
 from ._backend.partition import Shard, partitioned
+from ._core.explicit import run_automatically, spec_of
 
 __all__ = ["SoftmaxFusionType", "softmax"]
 
@@ -54,8 +56,11 @@ def softmax(
         softmax_offset = over_scores("softmax_offset", softmax_offset, (1, logits.shape[1], 1, 1))
     causal = kind == SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED
     if softmax_offset is None and _kernels_serve(logits):
-        logits, mask = manual.vary((logits, mask), manual.varying((logits, mask)))
-        return _by_kernels(logits, mask, float(scale_factor), causal)
+        return run_automatically(
+            lambda x, mask: _by_kernels(x, mask, float(scale_factor), causal),
+            manual.vary((logits, mask), manual.varying((logits, mask))),
+            lambda: PartitionSpec(*spec_of(logits)),
+        )
     return _reference(logits, mask, softmax_offset, float(scale_factor), causal)
 
 

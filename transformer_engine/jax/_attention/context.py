@@ -55,6 +55,14 @@ class Passes(NamedTuple):
     backward: Callable[[Operands, Call, Outcome], Gradients]
 
 
+def bound_size(axis: str) -> int:
+    """The size of an axis of an enclosing `shard_map` or `vmap`; otherwise 0."""
+    try:
+        return lax.axis_size(axis)
+    except NameError:
+        return 0
+
+
 def check_order(order: ReorderStrategy, size: int, stripe: int | None, length: int) -> int:
     """Return the number of tokens in a stripe."""
     if order == ReorderStrategy.DualChunkSwap:
@@ -166,7 +174,5 @@ def backward(
     if context.ring:
         return total._replace(k=total.k + own.k, v=total.v + own.v)
     steps = (lax.axis_index(context.axis) - lax.iota(jnp.int32, context.size)) % context.size
-    dk, dv = lax.psum_scatter(
-        [jnp.stack(each)[steps] for each in zip(*owed)], context.axis, tiled=True
-    )
-    return total._replace(k=dk[0], v=dv[0])
+    dk, dv = (lax.psum_scatter(jnp.stack(each)[steps], context.axis) for each in zip(*owed))
+    return total._replace(k=dk, v=dv)

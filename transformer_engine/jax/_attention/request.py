@@ -12,7 +12,7 @@ from jax import Array, lax
 from ...common._checks import divide
 from .._mesh import axis_size
 from .call import Band, Call, Operands
-from .context import UNSPLIT, Context, check_order, original_index
+from .context import UNSPLIT, Context, bound_size, check_order, original_index
 from .descriptor import SequenceDescriptor, needs_whole_rows, tokens_of
 from .options import (
     AttnBiasType,
@@ -24,6 +24,7 @@ from .options import (
 )
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
+_ENDLESS = 1 << 30  # a wider window would overflow the places of tokens
 
 
 def as_array(name: str, x: Any) -> Array:
@@ -73,8 +74,15 @@ def separate(qkv: Sequence[Any], layout: QKVLayout) -> Operands:
 
 
 def band_of(mask_type: AttnMaskType, window: Any) -> Band:
-    left, right = (-1, -1) if window is None else window
+    left, right = (side if side < _ENDLESS else -1 for side in window or (-1, -1))
     return Band(left, 0 if mask_type.is_causal() else right, mask_type.is_bottom_right())
+
+
+def _simplest(band: Band, queries: int, keys: int) -> Band:
+    """Without limits that hide nothing, since libraries have more kernels for fewer limits."""
+    shift = (keys - queries) * band.bottom_right
+    left = band.left if band.left < queries - 1 + shift else -1
+    return Band(left, band.right if band.right < keys - 1 - shift else -1, shift != 0)
 
 
 def _scores(x: Operands) -> tuple[int, ...]:
@@ -121,14 +129,6 @@ def sinks_of(kind: AttnSoftmaxType, offset: Any, heads: int) -> Array | None:
     return offset.astype(jnp.float32)
 
 
-def _bound_size(axis: str) -> int:
-    """The size of an axis of an enclosing `shard_map` or `vmap`; otherwise 0."""
-    try:
-        return lax.axis_size(axis)
-    except NameError:
-        return 0
-
-
 def _shard_of(context: Context) -> tuple[Any, int]:
     """Which part of the sequence the caller's arrays hold, and how many parts there are."""
     return (lax.axis_index(context.axis), context.size) if context.bound else (0, 1)
@@ -139,12 +139,12 @@ def context_of(
 ) -> Context:
     if not axis:
         return UNSPLIT
-    size = _bound_size(axis) or axis_size(axis, "context_parallel_axis")
+    size = bound_size(axis) or axis_size(axis, "context_parallel_axis")
     if size == 1:  # with no mesh in force, the arrays may have one
         size = jax.typeof(x.q).sharding.mesh.shape.get(axis, 1)
     if size == 1:
-        return UNSPLIT
-    bound = _bound_size(axis) > 0
+        return Context(axis) if balanced else UNSPLIT
+    bound = bound_size(axis) > 0
     # In a backward rule, all_gather does not find an axis of vmap. Nothing travels there anyway.
     mapped = bound and axis not in jax.sharding.get_abstract_mesh().manual_axes
     context = Context(axis, size, mapped or strategy == CPStrategy.RING, bound=bound)
@@ -230,8 +230,9 @@ def with_sequences(
         return _with_tokens(x, call, described, context)
     if described is not None:
         x = _with_mask(x, described, mask_type)
-    if x.query_places is None and x.q.shape[1] == x.k.shape[1]:
-        call = call._replace(band=call.band._replace(bottom_right=False))
+    if x.query_places is None:
+        lengths = (each.shape[1] * _shard_of(context)[1] for each in (x.q, x.k))
+        call = call._replace(band=_simplest(call.band, *lengths))
     plain = call.band == Band(right=0) and context.order != ReorderStrategy.Striped
     if context.size > 1 and call.band.limited and not plain:
         whole = jnp.full(x.q.shape[0], x.q.shape[1] * _shard_of(context)[1])

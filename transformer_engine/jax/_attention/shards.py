@@ -11,7 +11,7 @@ from jax import Array, lax
 from .._backend.partition import Shard, partitioned
 from . import backends, context
 from .call import Call, Gradients, Operands, Outcome, Partial, Record, each, rounded
-from .context import UNSPLIT, Context, Passes, original_index
+from .context import UNSPLIT, Context, Passes, bound_size, original_index
 
 
 def _labels(record: Any, sequence: str) -> dict[str, str]:
@@ -36,6 +36,11 @@ def _own_groups(shard: Shard, x: Operands) -> Array | None:
 
 def _local(shard: Shard, call: Call, split: Context, **arrays: Array) -> dict[str, Any]:
     x, call = Operands(*map(arrays.get, Operands._fields)), call._replace(target=shard.target)
+    if split.size == 1 and bound_size(split.axis) > 1:
+        raise ValueError(
+            f"The tokens are load-balanced over axis {split.axis!r}, but no mesh was in force when "
+            "attention was traced. Call it under jax.set_mesh."
+        )
     if split.size > 1 and not shard.axes(["s"]):  # the sequence is whole after all
         x, split = _in_original_places(x, call, split), UNSPLIT
     if (own := _own_groups(shard, x)) is not None:

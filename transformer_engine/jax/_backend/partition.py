@@ -18,7 +18,7 @@ from jax._src.sharding_impls import parse_flatten_op_sharding
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from . import layout, manual
 from .device import Target, target
@@ -167,7 +167,11 @@ def _partition(call: Call, mesh: Mesh, operands: Any, results: Any) -> tuple[Any
         return NamedSharding(mesh, PartitionSpec(*spec))
 
     def on_shards(*arrays: Array) -> list[Array]:
-        return list(map(_add_up, call.run(own, *arrays), sums, scatters))
+        # This is traced while XLA compiles, when a mesh with explicit axes may be in force.
+        ambient = jax.sharding.get_abstract_mesh()
+        untyped = ambient.update_axis_types(dict.fromkeys(ambient.explicit_axes, AxisType.Auto))
+        with jax.sharding.use_abstract_mesh(untyped):
+            return list(map(_add_up, call.run(own, *arrays), sums, scatters))
 
     return mesh, on_shards, list(map(sharding, outs, scatters)), tuple(map(sharding, ins))
 
