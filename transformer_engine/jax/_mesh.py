@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -28,27 +28,31 @@ def axis_size(name: str | None, source: str) -> int:
     return mesh.shape[name]
 
 
-def layout(spec: PartitionSpec) -> NamedSharding | None:
-    """`spec` on the current mesh, less the axes that `shard_map` has split, if any is left."""
+def layout(spec: PartitionSpec, shape: Sequence[int]) -> NamedSharding | None:
+    """`spec` on the current mesh, or None if it splits nothing.
+
+    It leaves out the axes that `shard_map` has split already, and those that do not divide their
+    size in `shape`, as with the batch of one that `init` is often given.
+    """
     mesh = current_mesh()
     for name in (name for entry in spec for name in _names(entry)):
         axis_size(name, f"An axis in {spec}")
     spec = _only(spec, {*mesh.axis_names} - {*jax.sharding.get_abstract_mesh().manual_axes})
-    return NamedSharding(mesh, spec) if any(map(_names, spec)) else None
+    entries = [
+        None if size % math.prod(mesh.shape[name] for name in _names(entry)) else entry
+        for entry, size in zip(spec, shape)
+    ]
+    return NamedSharding(mesh, PartitionSpec(*entries)) if any(map(_names, entries)) else None
 
 
 def constrain(x: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """Lay `x` out as `layout(spec)` says."""
-    if (sharding := layout(spec)) is None:
+    """Lay `x` out as `layout` says."""
+    if (sharding := layout(spec, x.shape)) is None:
         return x
     mesh, spec = sharding.mesh, sharding.spec
     if explicit := mesh.abstract_mesh.explicit_axes:
-        # An explicit axis cannot be left open, or split a size that it does not divide.
-        entries = (
-            None if size % math.prod(mesh.shape[name] for name in names) else names or None
-            for names, size in zip(map(_names, _only(spec, explicit)), x.shape)
-        )
-        x = jax.sharding.reshard(x, PartitionSpec(*entries))
+        closed = (_names(entry) or None for entry in _only(spec, explicit))
+        x = jax.sharding.reshard(x, PartitionSpec(*closed))
         spec = _only(spec, mesh.abstract_mesh.auto_axes)
     if not any(map(_names, spec)):
         return x

@@ -11,7 +11,7 @@ from . import _core
 from ._mesh import axis_size, layout
 from .cpp_extensions import CollectiveOp, CollectiveOpSet, noop_collective_op_set
 from .quantize import QuantizerSet, noop_quantizer_set
-from .sharding import _spec_of, global_mesh_resource
+from .sharding import _layout_of, global_mesh_resource
 
 __all__ = ["dense"]
 
@@ -36,25 +36,30 @@ def dense(
     """
     if not isinstance(quantizer_set, QuantizerSet):
         raise TypeError(f"quantizer_set is {quantizer_set!r}, expected a QuantizerSet.")
-    rank = x.ndim + kernel.ndim - sum(map(len, contracting_dims))
-    output = layout(_spec_of(output_axes, rank, "output_axes"))
+    shape = [
+        size
+        for array, contracted in zip((x, kernel), contracting_dims)
+        for axis, size in enumerate(array.shape)
+        if axis not in contracted and axis - array.ndim not in contracted
+    ]
+    output = _layout_of(output_axes, shape, "output_axes")
     if output is None and collective_op_set.forward is CollectiveOp.REDUCE_SCATTER:
-        output = _split_sequence(rank, 0 if transpose_batch_sequence else 1)
+        output = _split_sequence(shape, 0 if transpose_batch_sequence else 1)
     return _core.dense(
         x,
         kernel,
         bias,
         contracting_dims,
         quantizer_set,
-        input_sharding=layout(_spec_of(input_axes, x.ndim, "input_axes")),
-        kernel_sharding=layout(_spec_of(kernel_axes, kernel.ndim, "kernel_axes")),
+        input_sharding=_layout_of(input_axes, x.shape, "input_axes"),
+        kernel_sharding=_layout_of(kernel_axes, kernel.shape, "kernel_axes"),
         output_sharding=output,
     )
 
 
-def _split_sequence(rank: int, sequence: int) -> NamedSharding | None:
-    name = global_mesh_resource().tpsp_resource
+def _split_sequence(shape: Sequence[int], sequence: int) -> NamedSharding | None:
+    name, free = global_mesh_resource().tpsp_resource, PartitionSpec.UNCONSTRAINED
     if axis_size(name, "tpsp_resource") == 1:
         return None
-    free = PartitionSpec.UNCONSTRAINED
-    return layout(PartitionSpec(*(name if axis == sequence else free for axis in range(rank))))
+    entries = (name if axis == sequence else free for axis in range(len(shape)))
+    return layout(PartitionSpec(*entries), shape)

@@ -6,11 +6,13 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import jax
 from flax.core import FrozenDict, unfreeze
 
+from ..common._checks import check_choice
 from ..common._policy import Policy
 from ..common.recipe import DelayedScaling, Recipe
 from ._backend.device import target
@@ -20,10 +22,12 @@ from .sharding import MeshResource, global_shard_guard
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "QuantizerSet",
+    "ScalingMode",
     "autocast",
     "fp8_autocast",
     "get_global_quantize_recipe",
     "is_fp8_available",
+    "is_scaling_mode_supported",
     "noop_quantizer_set",
     "update_collections",
 ]
@@ -46,13 +50,43 @@ class _Setting:
 _SETTING = jax.make_user_context(None)
 
 
-def is_fp8_available() -> tuple[bool, str]:
-    """Whether JAX's default device runs the FP8 recipes, and if not, why. The CPU emulates them."""
+class ScalingMode(Enum):
+    """The kinds of scaling that `is_scaling_mode_supported` is asked about."""
+
+    NO_SCALING = auto()
+    DELAYED_TENSOR_SCALING = auto()
+    CURRENT_TENSOR_SCALING = auto()
+    MXFP8_1D_SCALING = auto()
+    NVFP4_1D_SCALING = auto()
+    NVFP4_2D_SCALING = auto()
+
+
+def is_scaling_mode_supported(
+    scaling_mode: ScalingMode = ScalingMode.NO_SCALING, gpu_id: int | None = None
+) -> tuple[bool, str]:
+    """Whether it runs on that local device, or else the default one, and if not, why.
+
+    A card with FP8 runs all four FP8 recipes, and the CPU emulates them.
+    """
+    check_choice("scaling_mode", scaling_mode, list(ScalingMode))
+    if gpu_id is not None:
+        check_choice("gpu_id", gpu_id, range(jax.local_device_count()))
+        with jax.default_device(jax.local_devices()[gpu_id]):
+            return is_scaling_mode_supported(scaling_mode)
+    if scaling_mode in (ScalingMode.NVFP4_1D_SCALING, ScalingMode.NVFP4_2D_SCALING):
+        return False, "This library cannot run NVFP4."
     try:
-        reason = target().arch.why_no_fp8
+        reason = "" if scaling_mode is ScalingMode.NO_SCALING else target().arch.why_no_fp8
     except ValueError as error:  # a card that the architecture table lacks
         reason = str(error)
     return not reason, reason
+
+
+def is_fp8_available(
+    scaling_mode: ScalingMode = ScalingMode.DELAYED_TENSOR_SCALING, gpu_id: int | None = None
+) -> tuple[bool, str]:
+    """`is_scaling_mode_supported`, by default for FP8."""
+    return is_scaling_mode_supported(scaling_mode, gpu_id)
 
 
 def _check_recipe(name: str, recipe: object) -> None:
@@ -114,5 +148,5 @@ def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> A
             raise TypeError(
                 f"{name} is a {type(variables).__name__}, expected a dict by collection."
             )
-    merged = FrozenDict({**original, **new})
+    merged: Any = FrozenDict({**original, **new})
     return merged if isinstance(original, FrozenDict) else unfreeze(merged)

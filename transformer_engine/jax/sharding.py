@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import jax
 from flax import linen as nn
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-from ._mesh import axis_size, constrain, current_mesh
+from ._mesh import axis_size, constrain, current_mesh, layout
 
 BATCH_AXES = "nvte_batch"
 SEQLEN_AXES = "nvte_seqlen"
@@ -76,8 +76,8 @@ def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, _MeshAxes]:
             f"tp_resource is {resource.tp_resource!r} and tpsp_resource is "
             f"{resource.tpsp_resource!r}, expected only one of them to have several devices."
         )
-    tensor = resource.tp_resource if "tp_resource" in split else resource.tpsp_resource
-    tensor = tensor or resource.tp_resource
+    with_sequence = "tpsp_resource" in split or resource.tp_resource is None
+    tensor = resource.tpsp_resource if with_sequence else resource.tp_resource
     batch = tuple(dict.fromkeys(filter(None, (resource.dp_resource, resource.fsdp_resource))))
     whole = (SEQLEN_AXES, HIDDEN_AXES, JOINED_AXES, W_NO_SHARD_AXES, W_JOINED_AXES)
     return {
@@ -101,6 +101,12 @@ def with_sharding_constraint_by_logical_axes(
     return constrain(x, _spec_of(logical_axis_names, x.ndim, "logical_axis_names"))
 
 
+def _layout_of(
+    names: Sequence[str | None] | None, shape: Sequence[int], source: str
+) -> NamedSharding | None:
+    return layout(_spec_of(names, len(shape), source), shape)
+
+
 def _spec_of(names: Sequence[str | None] | None, rank: int, source: str) -> PartitionSpec:
     """The mesh axes for the logical axes `names`, which the argument `source` gave."""
     if names and (isinstance(names, str) or len(names) != rank):
@@ -108,4 +114,4 @@ def _spec_of(names: Sequence[str | None] | None, rank: int, source: str) -> Part
     if not names or current_mesh().empty:
         return PartitionSpec()
     rules = nn.get_logical_axis_rules() or (*get_sharding_map_logic_axis_to_mesh_axis().items(),)
-    return nn.logical_to_mesh_axes(tuple(names), rules)
+    return nn.logical_to_mesh_axes(tuple(names), rules) or PartitionSpec()

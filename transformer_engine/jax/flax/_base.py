@@ -100,7 +100,8 @@ def _state(module: nn.Module, collection: str, name: str, length: int) -> tuple[
     if not (module.has_variable(collection, names[0]) or module.is_mutable_collection(collection)):
         raise ValueError(
             f"The variables lack {'/'.join((collection, *module.path, names[0]))}, which delayed "
-            f"scaling needs. Call init under the same recipe, and pass its {collection!r} to apply."
+            f"scaling needs. Call init under the same recipe, and hand its {collection!r} to apply "
+            "and to the variable_axes of any nn.scan or nn.vmap."
         )
     scale = module.variable(collection, names[0], jnp.ones, (1,), jnp.float32).value
     history = module.variable(collection, names[1], jnp.zeros, (length,), jnp.float32).value

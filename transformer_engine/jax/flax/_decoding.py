@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from enum import Enum
+
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -24,7 +26,7 @@ class Cache:
         self.start = self._index.value
 
     def append(self, key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Store the new tokens and return the whole cache. Past its end, the values are NaN."""
+        """Store the new tokens and return the whole cache."""
         shape, axis = self._keys.value.shape, self._axis
         length, count = shape[axis], key.shape[axis]
         if key.shape != (*shape[:axis], min(count, length), *shape[axis + 1 :]):
@@ -32,17 +34,25 @@ class Cache:
                 f"The new keys have shape {key.shape}, expected the cache's {shape}, "
                 f"or shorter along axis {axis}."
             )
-        fits = self.start + count <= length
-        if not isinstance(fits, jax.core.Tracer) and not fits:
+        self._fits = self.start + count <= length
+        if not isinstance(self._fits, jax.core.Tracer) and not self._fits:
             raise ValueError(
                 f"The cache holds {self.start} of {length} tokens: {count} do not fit."
             )
-        for variable, new in (self._keys, key), (self._values, jnp.where(fits, value, jnp.nan)):
+        for variable, new in (self._keys, key), (self._values, value):
             old = variable.value
             new = new.astype(old.dtype)
             variable.value = jax.lax.dynamic_update_slice_in_dim(old, new, self.start, axis)
         self._index.value = self.start + count
         return self._keys.value.astype(key.dtype), self._values.value.astype(key.dtype)
+
+    def unless_full(self, result: jax.Array) -> jax.Array:
+        """NaN if the tokens did not fit. A compiled function cannot raise."""
+        return jnp.where(self._fits, result, jnp.nan)
+
+
+def is_causal(mask_type: str | Enum) -> bool:
+    return "causal" in str(getattr(mask_type, "name", mask_type)).lower()
 
 
 def rows_from(name: str, table: jax.Array, start: jax.Array, count: int) -> jax.Array:

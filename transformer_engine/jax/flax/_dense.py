@@ -155,22 +155,28 @@ def product(
     parameters: tuple[jax.Array, jax.Array | None],
     axes_fields: tuple[str, str],
     postfix: str = "",
-    **options: Any,
+    contracted: int = 1,
+    output_name: str | None = None,
 ) -> Dense:
-    """The stage for a kernel and its bias. The fields name the input's and the kernel's axes."""
+    """The stage for a kernel and its bias, on the tokens of `x`.
+
+    The fields hold the logical axes of the product's input and of the kernel.
+    """
     name = module.quantization_checkpoint_name
     quantizers = module.generate_quantizer_set(postfix, quantization_checkpoint_name=name)
     kernel, bias = parameters
+    shape = (*x.shape[:-contracted], *kernel.shape[:contracted])
     if quantizers.policy and kernel.dtype != x.dtype and not is_differentiated(kernel):
         kernel = _widening_its_gradient(kernel, kernel.dtype)
     return Dense(
         kernel,
         bias,
         quantizers,
-        input_sharding=sharding(module, axes_fields[0], x.ndim) if axes_fields[0] else None,
-        kernel_sharding=sharding(module, axes_fields[1], kernel.ndim),
+        contracted,
+        input_sharding=sharding(module, axes_fields[0], shape) if axes_fields[0] else None,
+        kernel_sharding=sharding(module, axes_fields[1], kernel.shape),
         kernel_grad_dtype=x.dtype if quantizers.policy else None,
-        **options,
+        output_name=output_name,
     )
 
 

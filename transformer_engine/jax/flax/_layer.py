@@ -14,6 +14,7 @@ from flax.typing import Dtype, Initializer, LogicalRules
 from ...common._checks import check_choice, check_size, divide
 from .. import sharding as axes
 from ..sharding import with_sharding_constraint_by_logical_axes as constrain
+from ._decoding import is_causal
 from ._dense import LayerNorm
 from ._mlp import Function, LayerNormMLP
 from ._multi_head_attention import (
@@ -43,13 +44,16 @@ def extend_logical_axis_rules(rules: LogicalRules) -> LogicalRules:
     Call it inside `autocast` or `global_shard_guard`. A rule that disagrees with those is an error.
     """
     rules, ours = tuple(rules), axes.get_sharding_map_logic_axis_to_mesh_axis()
+    if axes.global_mesh_resource() == axes.MeshResource():
+        ours = {}
     for rule in rules:
         if isinstance(rule, str) or len(rule) != 2 or not isinstance(rule[0], str):
             raise ValueError(f"rules has {rule!r}, expected (logical axis, mesh axis or None).")
-        if ours.get(rule[0], rule[1]) != rule[1]:
+        own = ours.get(rule[0], rule[1])
+        if rule[1] != own and not (isinstance(own, tuple) and rule[1] in own):
             raise ValueError(
                 f"rules maps {rule[0]!r} to {rule[1]!r}, but the MeshResource maps it to "
-                f"{ours[rule[0]]!r}. Remove the rule or change the resource."
+                f"{own!r}. Remove the rule or change the resource."
             )
     given = {name for name, _ in rules}
     return *rules, *(rule for rule in ours.items() if rule[0] not in given)
@@ -131,13 +135,13 @@ class TransformerLayer(nn.Module):
     ) -> jax.Array:
         """Return an array of the shape and dtype of `inputs`.
 
-        That is [batch, sequence, hidden_size], or sequence first if `transpose_batch_sequence`; so
-        is a decoder's `encoded`. A mask is [batch, 1, queries, keys], and hides where it is not
+        That is [batch, sequence, hidden], or sequence first if `transpose_batch_sequence`; so is a
+        decoder's `encoded`. A mask is [batch, 1, queries, keys], and hides where it is not
         zero. `decode` is `MultiHeadAttention`'s. `max_decode_length` must be the cache's length.
         """
         x = self._residual_layout(self._checked(inputs, encoded, encoder_decoder_mask, decode))
         name = "attention" if encoded is None else "self_attention"
-        cache = self.get_variable("cache", name, {}) if decode else {}
+        cache: Any = self.get_variable("cache", name, {}) if decode else {}
         start, length = cache.get("cache_index"), self._length(cache.get("cached_key", x))
         if decode and max_decode_length not in (None, length):
             raise ValueError(
@@ -186,7 +190,7 @@ class TransformerLayer(nn.Module):
                 "An encoder takes no encoded or encoder_decoder_mask. Pass a mask by the keyword "
                 "attention_mask, or set layer_type to TransformerLayerType.DECODER."
             )
-        elif decode and "causal" not in self.self_attn_mask_type.lower():
+        elif decode and not is_causal(self.self_attn_mask_type):
             raise ValueError("decode is True, but an encoder decodes only with a causal mask type.")
         return x
 

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from ...common._checks import check_choice, check_size, divide
 from .. import sharding as axes
 from ..sharding import with_sharding_constraint_by_logical_axes as constrain
-from ._decoding import Cache, hidden_keys, rows_from
+from ._decoding import Cache, hidden_keys, is_causal, rows_from
 from ._dense import DenseGeneral, LayerNormDenseGeneral
 from ._dot_product_attention import DotProductAttention
 from ._parameters import floating, side_by_side
@@ -121,7 +121,7 @@ class MultiHeadAttention(nn.Module):
             cache = None
         start = cache.start if cache else _start
         if self.enable_rotary_pos_emb:
-            query, key = self._rotate(query, start), self._rotate(key, cache and cache.start)
+            query, key = self._rotate(query, start), self._rotate(key, start if cache else None)
         if cache:
             key, value = cache.append(key, value)
         masking = {"attn_mask_type": self.attn_mask_type, "window_size": self.window_size}
@@ -130,15 +130,18 @@ class MultiHeadAttention(nn.Module):
             mask = self._mask_from(start, query, key, mask, cached=bool(cache))
             bias = None if bias is None else rows_from("bias", bias, start, x.shape[sequence])
         by_head = (*token_axes(self, False), axes.HEAD_AXES, axes.HIDDEN_AXES)
-        mixed = self._attention(masking)(
-            *(constrain(each, by_head) for each in (query, key, value)),
+        mixed: Any = self._attention(masking)(
+            constrain(query, by_head),
+            constrain(key, by_head),
+            constrain(value, by_head),
             mask,
             bias,
             deterministic=deterministic,
             score_mod_tensors=score_mod_tensors,
             score_mod_bprop_tensors=score_mod_bprop_tensors,
         )
-        return checkpoint_name(self._merge(mixed, x.shape[-1]), "out_proj"), normed
+        out = checkpoint_name(self._merge(mixed, x.shape[-1]), "out_proj")
+        return cache.unless_full(out) if cache else out, normed
 
     @property
     def _groups(self) -> int:
@@ -184,7 +187,7 @@ class MultiHeadAttention(nn.Module):
         else:
             tapped = memory is None or not self.fuse_qkv_params
             query, normed = self._normed("query", (width,), query_init, tapped)(x)
-            source = normed if memory is None else memory
+            source: Any = normed if memory is None else memory
             parts = (checkpoint_name(query, "query_proj"), *self._keys_and_values(source, init))
         by_head = (
             p.reshape(*p.shape[:2], p.shape[2] // self.head_dim, self.head_dim) for p in parts
@@ -258,18 +261,18 @@ class MultiHeadAttention(nn.Module):
     def _mask_from(
         self, start: jax.Array, query: jax.Array, key: jax.Array, mask: Any, cached: bool
     ) -> jax.Array:
-        """The whole mask, [batch, 1, queries, keys], for queries from position `start` on."""
+        """The whole mask for queries from position `start` on."""
         if self.score_mod is not None:
             raise ValueError("score_mod cannot be used with decode: it would not see the position.")
         sequence = 0 if self.transpose_batch_sequence else 1
         count, keys = query.shape[sequence], key.shape[sequence]
-        causal = "causal" in self.attn_mask_type.lower()
+        causal = is_causal(self.attn_mask_type)
         hidden = hidden_keys(start + jnp.arange(count), keys, causal, self.window_size)
         if cached:
             hidden |= jnp.arange(keys) >= start + count
-        if mask is not None:
-            hidden |= rows_from("mask", mask, start, count) != 0
-        return jnp.broadcast_to(hidden, (query.shape[1 - sequence], 1, count, keys))
+        return hidden[None, None] | (
+            mask is not None and rows_from("mask", mask, start, count) != 0
+        )
 
     @nn.nowrap
     def _attention(self, masking: dict[str, Any]) -> DotProductAttention:

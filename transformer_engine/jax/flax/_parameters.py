@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding
 
 from ...common._checks import check_choice, check_size
 from .._core import Norm
-from .._mesh import constrain, current_mesh, layout
-from ..sharding import _spec_of
+from .._mesh import constrain, current_mesh
+from ..sharding import _layout_of, _spec_of
 
 Axes = Sequence[str | None]
 Shape = tuple[int, ...]
@@ -36,9 +36,9 @@ def floating(name: str, x: Any, least_rank: int = 1) -> jax.Array:
     return jnp.asarray(x)
 
 
-def sharding(module: nn.Module, field: str, rank: int) -> NamedSharding | None:
+def sharding(module: nn.Module, field: str, shape: Shape) -> NamedSharding | None:
     """The layout that the logical axes in a field of `module` ask for."""
-    return layout(_spec_of(getattr(module, field), rank, field))
+    return _layout_of(getattr(module, field), shape, field)
 
 
 def laid_out(module: nn.Module, field: str, x: jax.Array) -> jax.Array:
@@ -71,7 +71,7 @@ def parameter(
     axes: Axes = (None,) * len(shape)
     if axes_field is not None:
         axes = getattr(module, axes_field) or ()
-        sharding(module, axes_field, len(shape))  # so that an error names the field
+        sharding(module, axes_field, shape)  # so that an error names the field
     return module.param(name, lambda key: _Boxed(init(key, shape, module.dtype), tuple(axes)))
 
 
@@ -82,7 +82,7 @@ def side_by_side(*inits: Initializer) -> Initializer:
         keys, part = jax.random.split(key, len(inits)), (shape[0], shape[-1])
         return jnp.stack([each(key, part, dtype) for each, key in zip(inits, keys)], 1, dtype=dtype)
 
-    return init  # type: ignore[return-value]
+    return init
 
 
 def norm_stage(module: Any, x: jax.Array, bias_prefix: str = "ln_bias") -> Norm:
@@ -127,7 +127,10 @@ def dropout(x: jax.Array, rate: float, shared: Sequence[int], source: str, rng: 
     """Dropout with one draw along the axes `shared`, which the field `source` gave."""
     if not all(-x.ndim <= axis < x.ndim for axis in shared):
         raise ValueError(f"{source} is {shared}, expected axes of an array of shape {x.shape}.")
-    return nn.Dropout(rate, shared, deterministic=False, rng_collection=rng)(x)
+    ones = jnp.ones([1 if {i, i - x.ndim} & {*shared} else n for i, n in enumerate(x.shape)])
+    # Not on `x` itself: Flax's dropout fails on an array that is split over explicit mesh axes.
+    factors = nn.Dropout(rate, deterministic=False, rng_collection=rng)(ones)
+    return jnp.where(factors > 0, x * factors, 0).astype(x.dtype)
 
 
 def is_differentiated(x: jax.Array) -> bool:
