@@ -6,16 +6,11 @@ from functools import cache
 import numpy as np
 import torch
 
-from . import DATA
-
-SAMPLE = 768
+from . import DATA, error_of, sample_of
 
 
 def sample(tensor):
-    flat = tensor.detach().float().cpu().reshape(-1).numpy()
-    if flat.size <= SAMPLE:
-        return flat
-    return flat[np.sort(np.random.RandomState(0).choice(flat.size, SAMPLE, replace=False))]
+    return sample_of(tensor.detach().float().cpu().numpy())
 
 
 def describe(value):
@@ -41,9 +36,7 @@ def faults(name, results, tolerance):
         elif describe(results[key]) != expected:
             found.append(f"{key} is {describe(results[key])}, expected {expected}")
         elif isinstance(results[key], torch.Tensor):
-            got = sample(results[key]).astype(np.float64)
-            want = samples[f"{name}|{key}"].astype(np.float64)
-            error = np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-3)
+            error = error_of(sample(results[key]), samples[f"{name}|{key}"])
             if not error <= tolerance:
                 found.append(f"{key} is off by {error:.2e} (allowed {tolerance:.0e})")
     return found
