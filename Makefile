@@ -36,7 +36,7 @@ test: .venv/ready-test build ## run the tests; ARGS go to pytest
 
 # Python is not built with ASan, so its runtime is preloaded, and the C++ one so that it can
 # intercept exceptions. The tests run in a copy, which leaves the ordinary build in place.
-sanitize: .venv/ready-test ## run the kernel and host GEMM tests under ASan and UBSan
+sanitize: .venv/ready-test ## run the kernel, host GEMM and XLA FFI tests under ASan and UBSan
 	NVTE_PLATFORM=host NVTE_SANITIZE=1 $(CMAKE) -B build/sanitize $(CONFIGURE)
 	$(CMAKE) --build build/sanitize --parallel $(JOBS)
 	rm -rf build/sanitize/tree && mkdir build/sanitize/tree
@@ -46,7 +46,7 @@ sanitize: .venv/ready-test ## run the kernel and host GEMM tests under ASan and 
 	cd build/sanitize/tree && ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  "$(BIN)/python" -m pytest --capture=sys -k "not triton" \
-	  tests/test_kernels.py tests/test_gemm.py $(ARGS)
+	  tests/test_kernels.py tests/test_gemm.py tests/test_jax_ffi.py $(ARGS)
 
 doubles hip test-hip: export PATH := $(BIN):$(PATH)
 

@@ -23,7 +23,7 @@ IMPORT = """
 import os, sys
 sys.setdlopenflags(os.RTLD_NOW)
 from transformer_engine import _native
-print(_native.__file__, _native.platform, _native.targets)
+print(_native.__file__, _native.platform, _native.targets, "gemm" in _native.xla_handlers())
 """
 # The kernels that a target has if the record says that it has the library.
 KERNELS = {
@@ -79,7 +79,7 @@ def import_faults(core: Path, record: dict[str, Any]) -> Iterator[str]:
     result = subprocess.run(
         command, cwd=core.parents[1], env=environment, capture_output=True, text=True
     )
-    if result.stdout.strip() != f"{core} hip {','.join(record['targets'])}":
+    if result.stdout.strip() != f"{core} hip {','.join(record['targets'])} True":
         yield f"importing the core gave: {result.stdout}{result.stderr}"
 
 

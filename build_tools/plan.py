@@ -99,10 +99,6 @@ def check_frameworks() -> None:
         raise PlanError(
             f"NVTE_FRAMEWORK is {','.join(asked)!r}, expected none, or some of: pytorch, jax, all."
         )
-    if set(asked) == {"jax"}:
-        raise PlanError("NVTE_FRAMEWORK is 'jax', but this release has no JAX package.")
-    if "jax" in asked:
-        warn("NVTE_FRAMEWORK names jax, but this release has only the PyTorch package.")
 
 
 def choose_compiler(platform: str) -> str:

@@ -38,6 +38,7 @@ def results(function, **options):
 
     def run(*arguments):
         y, pull_back = jax.vjp(function, *arguments)
-        return y, *pull_back(y * 0 + normal(9, *y.shape))
+        # Adding to y gives the gradient the sharding that explicit mesh axes ask for.
+        return y, *pull_back(y * 0 + normal(9, *y.shape).astype(y.dtype))
 
     return jit(run, **options)

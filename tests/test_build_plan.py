@@ -72,6 +72,7 @@ def decide(monkeypatch):
         ({"PYTORCH_ROCM_ARCH": "gfx942;gfx1250", "lacks": ["gfx1250"]}, "hip gfx942"),
         ({"NVTE_CUDA_ARCHS": "8.9;90a,sm_80 90"}, "cuda sm_89;sm_90;sm_80"),
         ({"NVTE_FRAMEWORK": "PyTorch,jax"}, "host cpu"),
+        ({"NVTE_FRAMEWORK": "jax"}, "host cpu"),
     ],
 )
 def test_decisions(decide, given, expected):
@@ -89,7 +90,6 @@ def test_decisions(decide, given, expected):
         ({"NVTE_ROCM_ARCH": "gfx942", "rocm": "6.3.3"}, "is 6.3.3, but 6.4 or later"),
         ({"NVTE_ROCM_ARCH": "gfx942 gfx1250", "lacks": ["gfx1250"]}, "cannot compile for gfx1250"),
         ({"amd": ["gfx1250"], "lacks": ["gfx1250"]}, "cannot compile for gfx1250"),
-        ({"NVTE_FRAMEWORK": "jax"}, "no JAX package"),
         ({"NVTE_FRAMEWORK": "paddle"}, "expected none"),
         ({"NVTE_FRAMEWORK": "none,pytorch"}, "expected none"),
         ({"NVTE_SANITIZE": "yes"}, "expected 0 or 1"),

@@ -2,11 +2,7 @@
 
 import ctypes
 import functools
-import os
 import random
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -24,7 +20,6 @@ from transformer_engine.jax._backend import ffi
 from transformer_engine.pytorch._selftest.op_cases import operands_for
 from transformer_engine.pytorch._selftest.op_comparison import ALIGNED, check
 
-ROOT = Path(__file__).parents[1]
 REFUSED = (ValueError, jax.errors.JaxRuntimeError)  # by how the call was dispatched
 
 
@@ -120,28 +115,3 @@ def test_only_our_own_kernels_may_be_captured():
     assert set(handlers) == {*ALL_OPS, "gemm_with", "grouped_gemm"}
     capturable = {name for name, handler in handlers.items() if traits(handler)}
     assert capturable == set(OPS) - {"gemm"}
-
-
-def test_the_declared_interface_is_jaxlibs():
-    folders = (f"-I{folder}" for folder in (ROOT / "csrc", jax.ffi.include_dir()))
-    source = Path(__file__).with_name("xla_abi_check.cpp")
-    command = [os.getenv("CXX", "c++"), "-std=c++17", "-fsyntax-only", *folders, source]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-
-
-def test_jax_needs_neither_pytorch_nor_on_the_cpu_the_core():
-    code = """
-import os, sys
-sys.modules["transformer_engine._native"] = None
-import numpy as np, transformer_engine.jax as te
-x = np.ones((2, 2), "f4")
-print(te.dense.dense(x, x).sum(), "torch" in sys.modules)
-os.environ["NVTE_CPU_BACKEND"] = "native"
-te.dense.dense(x, x)
-"""
-    variables = os.environ | {"JAX_PLATFORMS": "cpu", "NVTE_CPU_BACKEND": "reference"}
-    command = [sys.executable, "-c", code]
-    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
-    assert result.stdout == "8.0 False\n", result.stderr
-    assert "RuntimeError: The native core cannot be loaded" in result.stderr

@@ -16,6 +16,7 @@ from ...common._arch import ARCHS, Arch
 from ...common._op_table import ALL_OPS, Attribute, Operand, Tensor
 from .device import default_device, target
 
+_PREFIX = "transformer_engine_"
 _PLATFORMS = {"hip": "ROCM", "cuda": "CUDA", "host": "cpu"}
 
 # The handlers of csrc/gemm/ that are not in the op table.
@@ -61,9 +62,13 @@ def _load(arch: Arch) -> Any:
         reason = _rebuild.why_other_rocm(native.runtime_major, "JAX", _rocm_version())
     if reason:
         raise RuntimeError(reason)
-    for name, handler in native.xla_handlers().items():
-        jax.ffi.register_ffi_target(f"te_{name}", handler, _PLATFORMS[native.platform])
+    _register(native)
     return native
+
+
+def _register(native: Any) -> None:
+    for name, handler in native.xla_handlers().items():
+        jax.ffi.register_ffi_target(_PREFIX + name, handler, _PLATFORMS[native.platform])
 
 
 def _rocm_version() -> str:
@@ -120,6 +125,6 @@ def call(op: str, /, **operands: Any) -> dict[str, Array]:
     if operands:
         raise TypeError(f"{op} has no operand {next(iter(operands))!r}.")
     function = jax.ffi.ffi_call(
-        f"te_{op}", frame.results, vmap_method="sequential", input_output_aliases=frame.aliases
+        _PREFIX + op, frame.results, vmap_method="sequential", input_output_aliases=frame.aliases
     )
     return dict(zip(written, function(*frame.arguments, **attributes)))

@@ -47,10 +47,12 @@ def _plain_product(a: Quantized, b: Quantized, bias: Array | None, dtype: jnp.dt
 
 def _suits_xla(a: Quantized, b: Quantized, dtype: jnp.dtype, bias: bool) -> bool:
     """XLA calls the same library, and knows nothing of its faults."""
-    sizes = tuple(map(math.prod, (a.outer, b.outer, a.inner)))
     if (here := target()).native and not here.gpu:
         return False
-    return not first_hit(blaslt.known_faults(here), described(a, sizes, dtype, bias))
+    m, n, k = map(math.prod, (a.outer, b.outer, a.inner))
+    shards = ((m, n, k), (m, n - 1, k))  # a shard's n need not be round
+    known = blaslt.known_faults(here)
+    return not any(first_hit(known, described(a, sizes, dtype, bias)) for sizes in shards)
 
 
 def product(

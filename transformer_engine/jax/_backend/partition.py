@@ -18,11 +18,13 @@ from jax._src.sharding_impls import parse_flatten_op_sharding
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from . import layout, manual
 from .device import Target, target
 from .layout import WHOLE, Axes, Labels
+
+_NO_MESH = AbstractMesh((), ())
 
 
 class Shard(NamedTuple):
@@ -168,9 +170,7 @@ def _partition(call: Call, mesh: Mesh, operands: Any, results: Any) -> tuple[Any
 
     def on_shards(*arrays: Array) -> list[Array]:
         # This is traced while XLA compiles, when a mesh with explicit axes may be in force.
-        ambient = jax.sharding.get_abstract_mesh()
-        untyped = ambient.update_axis_types(dict.fromkeys(ambient.explicit_axes, AxisType.Auto))
-        with jax.sharding.use_abstract_mesh(untyped):
+        with jax.sharding.use_abstract_mesh(_NO_MESH):
             return list(map(_add_up, call.run(own, *arrays), sums, scatters))
 
     return mesh, on_shards, list(map(sharding, outs, scatters)), tuple(map(sharding, ins))
