@@ -182,5 +182,5 @@ def test_errors_at_trace_time(case, message):
 
 def test_balanced_tokens_need_a_mesh_at_trace_time():
     case, tokens = LONG.split("ring", True), NamedSharding(cpu_mesh(cp=4), P(None, "cp"))
-    with cpu_as(), pytest.raises(jax.errors.JaxRuntimeError, match="Call it under jax.set_mesh"):
+    with cpu_as(), pytest.raises(jax.errors.JaxRuntimeError, match="no mesh was in force"):
         compile_for_tests(case.attend, case.inputs()[0], None, in_shardings=tokens)

@@ -47,6 +47,15 @@ def test_ck_takes_packed_keys_that_lie_otherwise():
         assert passes(machine, "ck") == [1, 1]
 
 
+def test_a_mask_may_be_one_key_narrower_than_the_window():
+    """As MaxText's is."""
+    case = BASE.but(sequences="mask", window=(4, 0))
+    mask = ~case.layout()[1]
+    with on("gfx942", "ck") as machine:
+        case.check(lambda x, dout, _: case.train(x, dout, mask, window_size=[5, 0]))
+        assert passes(machine, "ck") == [1, 1]
+
+
 def test_what_spans_cannot_say_never_reaches_the_library():
     fitting, crowded = BASE.but(sequences="ids"), BASE.but(sequences="scattered")
     with on("gfx942", "ck") as machine:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ...common._attention_backends import debug_level, explain, listed, why_off
 from ...common._checks import switch
@@ -41,12 +42,25 @@ def _choose(x: Operands, call: Call) -> Kernels | None:
     return chosen
 
 
+def _attempts(x: Operands, call: Call) -> list[Call]:
+    """What to ask of a library, in turn, until the device finds that one shows the right keys."""
+    if x.hidden is None or call.band.left < 1:
+        return [call]
+    # MaxText's mask of a window counts the query's own key, and its window_size does not.
+    return [call._replace(stored_band=call.band._replace(left=call.band.left - 1)), call]
+
+
+def _best(x: Operands, call: Call, by_composing: Callable[..., Any]) -> Callable[..., Any]:
+    run = by_composing
+    for attempt in reversed(_attempts(x, call)):
+        if kernels := _choose(x, attempt):
+            run = partial(library.run, kernels, attempt, run)
+    return run
+
+
 def forward(x: Operands, call: Call) -> Partial:
-    kernels = _choose(x, call)
-    return composed.forward(x, call) if kernels is None else library.forward(kernels, x, call)
+    return _best(x, call, lambda x: composed.forward(x, call))(x)
 
 
 def backward(x: Operands, call: Call, outcome: Outcome) -> Gradients:
-    if (kernels := _choose(x, call)) is None:
-        return composed.backward(x, call, outcome)
-    return library.backward(kernels, x, call, outcome)
+    return _best(x, call, lambda x, outcome: composed.backward(x, call, outcome))(x, outcome)

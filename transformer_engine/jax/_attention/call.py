@@ -40,7 +40,7 @@ class Call(NamedTuple):
     dropout: float = 0.0
     segments: int = 1  # how many sequences a library makes room for in each row
     same_tokens: bool = False  # the keys have the ids and places of the queries
-    stored_band: Band | None = None  # `band` by index, where places step by more than 1
+    stored_band: Band | None = None  # for a library, if not `band`: it counts by index
     max_logit: bool = False
     training: bool = False  # a backward pass follows
     bias_gradient: bool = False

@@ -11,7 +11,6 @@ from jax.custom_batching import sequential_vmap
 
 from ...common._attention_rules import DTYPES, VECTOR, why_no_library
 from ...common._formats import round_up
-from . import composed
 from .call import Call, Gradients, Operands, Outcome, Partial, Record, each, rounded
 from .spans import Spans, find, is_ragged
 
@@ -67,41 +66,27 @@ def _inside(record: Record, x: Operands, spans: Spans) -> Record:
     return each(fill, record)
 
 
-def _run(
-    kernels: Kernels,
-    call: Call,
-    sizes: list[int],
-    by_library: Callable[..., Any],
-    by_composing: Callable[..., Any],
-    x: Operands,
-    *outcome: Outcome,
+def run(
+    kernels: Kernels, call: Call, otherwise: Callable[..., Any], x: Operands, *outcome: Outcome
 ) -> Any:
-    def library(spans: Spans | None) -> Any:
-        padded = [_with_heads(record, [head_size(x)] * 3) for record in (x, *outcome)]
-        result = _with_heads(by_library(padded[0], spans, *padded[1:]), sizes)
+    """The forward pass or, given the outcome, the backward one. So does `otherwise`."""
+
+    def by_library(spans: Spans | None, *records: Any) -> Any:
+        padded, *rest = (_with_heads(record, [head_size(x)] * 3) for record in records)
+        result = (kernels.backward if outcome else kernels.forward)(padded, spans, *rest)
+        result = _with_heads(result, [a.shape[3] for a in (x[:3] if outcome else [x.v])])
         return rounded(result if spans is None else _inside(result, x, spans), x.q.dtype)
 
-    if not is_ragged(x):
-        return library(None)
-    spans, exact = find(x, call.band, call.library_band, kernels.slots)
-    return lax.cond(
-        exact & kernels.fits(spans),
-        lambda: library(spans),
-        lambda: rounded(by_composing(x, call, *outcome), x.q.dtype),
-    )
-
-
-def forward(kernels: Kernels, x: Operands, call: Call) -> Partial:
-    def one(x: Operands) -> Partial:
-        return _run(kernels, call, [x.v.shape[3]], kernels.forward, composed.forward, x)
-
     # Mapped as a whole, or vmap would turn the cond into running both of its branches.
-    return sequential_vmap(one)(x)
+    @sequential_vmap
+    def one(*records: Any) -> Any:
+        if not is_ragged(x):
+            return by_library(None, *records)
+        spans, exact = find(records[0], call.band, call.library_band, kernels.slots)
+        return lax.cond(
+            exact & kernels.fits(spans),
+            lambda: by_library(spans, *records),
+            lambda: rounded(otherwise(*records), x.q.dtype),
+        )
 
-
-def backward(kernels: Kernels, x: Operands, call: Call, outcome: Outcome) -> Gradients:
-    def one(x: Operands, outcome: Outcome) -> Gradients:
-        sizes = [x.q.shape[3], x.k.shape[3], x.v.shape[3]]
-        return _run(kernels, call, sizes, kernels.backward, composed.backward, x, outcome)
-
-    return sequential_vmap(one)(x, outcome)
+    return one(x, *outcome)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...common._checks import divide
-from .._mesh import axis_size
+from .._mesh import axis_size, current_mesh
 from .call import Band, Call, Operands
 from .context import UNSPLIT, Context, bound_size, check_order, original_index
 from .descriptor import SequenceDescriptor, needs_whole_rows, tokens_of
@@ -134,14 +134,20 @@ def _shard_of(context: Context) -> tuple[Any, int]:
     return (lax.axis_index(context.axis), context.size) if context.bound else (0, 1)
 
 
+def _mesh_size(axis: str, x: Array) -> int:
+    """With no mesh in force, the array may have one."""
+    if not current_mesh().empty:
+        return axis_size(axis, "context_parallel_axis")
+    with jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh):
+        return axis_size(axis, "context_parallel_axis")
+
+
 def context_of(
     x: Operands, axis: str, strategy: CPStrategy, balanced: bool, packed: bool, stripe: int | None
 ) -> Context:
     if not axis:
         return UNSPLIT
-    size = bound_size(axis) or axis_size(axis, "context_parallel_axis")
-    if size == 1:  # with no mesh in force, the arrays may have one
-        size = jax.typeof(x.q).sharding.mesh.shape.get(axis, 1)
+    size = bound_size(axis) or _mesh_size(axis, x.q)
     if size == 1:
         return Context(axis) if balanced else UNSPLIT
     bound = bound_size(axis) > 0
