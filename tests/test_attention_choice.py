@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from attention_formulas import assert_same_function
-from test_attention import B, attention, keep_only, operands
+from attention_formulas import assert_same_function, exact
+from test_attention import CAUSAL, B, attention, each_sequence, keep_only, operands
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -156,6 +156,19 @@ def test_cudnn_declines_copies_and_heeds_the_user(cudnn, monkeypatch):
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
     with pytest.raises(RuntimeError, match="not deterministic"):
         module(q, k, v)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+@pytest.mark.parametrize(
+    ("mask_type", "sq", "window"),
+    [("causal", 5, CAUSAL), ("no_mask", 5, (-1, -1)), ("causal_bottom_right", 1, (-1, -1))],
+)
+def test_the_call_of_cudnn(mask_type, sq, window, layout, cudnn, device):
+    qkv, axis = operands(device, BF16, sq), layout.find("b")
+    wide = exact(*qkv)
+    module = attention(device, qkv_format=layout, attn_mask_type=mask_type, softmax_scale=0.1)
+    got = module(*(x.transpose(0, axis) for x in qkv)).transpose(0, axis)
+    assert_same_function(got, qkv, each_sequence(*wide, window=window, scale=0.1), wide)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

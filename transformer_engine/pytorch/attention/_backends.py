@@ -36,7 +36,7 @@ BACKENDS = (
         for library in ("aiter", "ck", "aotriton")
     ),
     Backend("flash-attn", _flash_attn.decline, _flash_attn.run),
-    Backend("cudnn", _cudnn.decline, _sdpa.run),
+    Backend("cudnn", _cudnn.decline, _cudnn.run),
     Backend("triton", _triton.decline, _triton.run),
     Backend("sdpa", _sdpa.decline, _sdpa.run),
     Backend("unfused", _unfused.decline, _unfused.run),

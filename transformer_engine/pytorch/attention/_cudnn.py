@@ -1,4 +1,4 @@
-"""Which calls cuDNN serves as they are, with no dense mask and no copy. _sdpa.py makes the call.
+"""Attention by cuDNN through PyTorch, for the calls that need no dense mask and no copy.
 
 PyTorch puts cuDNN first on the cards and versions where that is fast and sound (on the H100, from
 cuDNN 9.15.1), and `torch.nn.attention.sdpa_kernel` overrides it. So PyTorch is asked.
@@ -12,9 +12,12 @@ import operator
 import torch
 from torch import Tensor
 from torch.backends import cuda
+from torch.nn.functional import scaled_dot_product_attention
 
+from .._backend import report
 from .._tracing import assume_constant
 from . import _sdpa
+from ._dense import Result
 from ._operands import is_aligned
 from ._packing import is_packed, why_not_by_offsets
 from ._request import Request, wants_determinism
@@ -44,6 +47,20 @@ def decline(q: Tensor, k: Tensor, v: Tensor, request: Request) -> str | None:
         *map(operator.index, (q.shape[3], v.shape[3])),
     )
     return _why_not_first(q.device, q.dtype, 0.5 if request.dropout > 0 else 0.0, *sizes) or None
+
+
+def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
+    batch_first = request.qkv_format == "bshd"
+    order = (0, 2, 1, 3) if batch_first else (1, 2, 0, 3)
+    q, k, v = q.permute(order), k.permute(order), v.permute(order)
+    causal = bool(_sdpa.causal_flag(q.shape[2], k.shape[2], request))
+    out = scaled_dot_product_attention(
+        q, k, v, None, request.dropout, causal, scale=request.scale, enable_gqa=True
+    )
+    if not torch.compiler.is_compiling():
+        report.note("attention", "sdpa-cudnn")
+        _sdpa.keep_strides(out)
+    return out.permute(order if batch_first else (2, 0, 1, 3)).flatten(2), None
 
 
 def _is_nvidia(device: torch.device) -> bool:

@@ -120,14 +120,19 @@ def _fused(
             q, k, v, visible, dropout, causal, scale=scale, enable_gqa=grouped
         )
         report.note("attention", _NAMES.get(choice, "sdpa"))
-        if choice == CUDNN and out.requires_grad:
-            strides = out.stride()
-            out.register_hook(lambda grad: _with_strides(grad, strides))
+        if choice == CUDNN:
+            keep_strides(out)
     return out
 
 
-def _with_strides(grad: Tensor | None, strides: tuple[int, ...]) -> Tensor | None:
+def keep_strides(out: Tensor) -> None:
     """PyTorch caches cuDNN's backward graph under a key that lacks the gradient's strides."""
+    if out.requires_grad:
+        strides = out.stride()
+        out.register_hook(lambda grad: _with_strides(grad, strides))
+
+
+def _with_strides(grad: Tensor | None, strides: tuple[int, ...]) -> Tensor | None:
     if grad is None or (grad.stride() == strides and grad.storage_offset() % 8 == 0):
         return None
     return grad.new_empty_strided(grad.shape, strides).copy_(grad)

@@ -32,8 +32,10 @@ def scaled_softmax(
 ) -> Tensor:
     """`softmax(scores * scale)` of [b, h, sq, skv], over what a bool mask and causality leave."""
     if hidden is not None:
+        # Inductor cannot view bools as bytes in PyTorch 2.11, and fuses a cast away.
+        hidden = hidden.byte() if torch.compiler.is_compiling() else hidden.view(torch.uint8)
         hidden = hidden[(None,) * (4 - hidden.ndim)].expand(-1, -1, -1, scores.shape[3])
-        hidden = (hidden if hidden.stride(3) == 1 else hidden.contiguous()).view(torch.uint8)
+        hidden = hidden if hidden.stride(3) == 1 else hidden.contiguous()
     out: Tensor = _Softmax.apply(scores.contiguous(), hidden, float(scale), causal, bottom_right)
     return out
 
