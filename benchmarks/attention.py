@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
+import random
 import re
+import statistics
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -94,13 +97,32 @@ def error(attend: Attend) -> float:
     return float((attend(*qkv).reshape(exact.shape) - exact).norm() / exact.norm())
 
 
-def measure(name: str, attend: Attend) -> str:
-    qkv = operands()
-    dout = torch.randn_like(attend(*qkv))
-    forward = wall_us(torch.no_grad()(lambda: attend(*qkv)))
-    both = wall_us(lambda: torch.autograd.grad(attend(*qkv), qkv, dout))
-    line = f"{forward:10,.0f}{both:10,.0f}{peak_mib(attend, LENGTH):10,.0f}"
+def backend_for(name: str) -> Any:
+    """Without the vendors' libraries and flash-attn, ours is the first."""
+    return mock.patch.dict(os.environ, {"NVTE_FUSED_ATTN": "0"} if "triton" in name else {})
+
+
+def times(rows: dict[str, Attend], backward: bool) -> dict[str, float]:
+    """The rows take turns, in a new order each round: a card that is hot lowers its clock."""
+    qkv, found = operands(), collections.defaultdict(list)
+    dout = torch.randn_like(qkv[0])
+
+    def step(attend: Attend) -> None:
+        with torch.set_grad_enabled(backward):
+            out = attend(*qkv)
+        if backward:
+            torch.autograd.grad(out, qkv, dout.view_as(out))
+
+    for turn in range(7):
+        for name in random.Random(turn).sample(list(rows), len(rows)):
+            with backend_for(name):
+                found[name].append(wall_us(functools.partial(step, rows[name]), rounds=1))
+    return {name: statistics.median(each) for name, each in found.items()}
+
+
+def other_columns(name: str, attend: Attend) -> str:
     longer = name == "triton" or "softcap" in name
+    line = f"{peak_mib(attend, LENGTH):10,.0f}"
     line += f"{peak_mib(attend, 10 * LENGTH):12,.0f}" if longer else " " * 12
     return line + (f"{error(attend):10.2%}" if "," not in name or "FP8" in name else "")
 
@@ -109,15 +131,16 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
     sys.modules["flash_attn"] = None  # type: ignore[assignment]
+    names = [name for name in ROWS if re.search("".join(sys.argv[1:2]), name)]
+    rows = {name: ROWS[name]() for name in names if not ("cuDNN" in name and torch.version.hip)}
+    forward, both = times(rows, False), times(rows, True)
     print(f"{torch.cuda.get_device_name()}; {BATCH} x {LENGTH} tokens")
     print(f"{'':30}{'us, fwd':>10}{'us, both':>10}{'MiB':>10}{'MiB at 10x':>12}{'error':>10}")
-    for name, build in ROWS.items():
-        if re.search(sys.argv[1] if sys.argv[1:] else "", name) and not (
-            "cuDNN" in name and torch.version.hip
-        ):
-            # Without the vendors' libraries and flash-attn, ours is the first.
-            with mock.patch.dict(os.environ, {"NVTE_FUSED_ATTN": "0"} if "triton" in name else {}):
-                print(f"{name:30}{measure(name, build())}", flush=True)
+    for name, attend in rows.items():
+        with backend_for(name):
+            print(
+                f"{name:30}{forward[name]:10,.0f}{both[name]:10,.0f}{other_columns(name, attend)}"
+            )
 
 
 if __name__ == "__main__":

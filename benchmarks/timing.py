@@ -11,12 +11,12 @@ import torch
 Step = Callable[[], object]
 
 
-def wall_us(step: Step, calls: int = 10) -> float:
+def wall_us(step: Step, calls: int = 10, rounds: int = 5) -> float:
     """Includes the host's time, unless the GPU hides it."""
     for _ in range(4):
         step()
     times = []
-    for _ in range(5):
+    for _ in range(rounds):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):

@@ -231,6 +231,9 @@ def check(case):
     wanted = [want, *torch.autograd.grad(want, list(wide.values()), cotangent.double())]
     # The gradient of a bias or a sink can be a sum that cancels, of terms as large as dv's.
     least = {name: 0.1 if name in "qkv" else max(0.1, wanted[3].norm()) for name in leaves}
+    if wanted[1].norm() < 1e-9:  # each query sees one key, and the terms of dq and dk cancel too
+        terms = wanted[3].norm() * abs(module.softmax_scale) * size_v**0.5
+        least |= dict.fromkeys("qk", max(0.1, terms))
     for name, a, b in zip(["out", *leaves], got, wanted, strict=True):
         assert a.shape == b.shape and a.dtype == leaves.get(name, out).dtype, (name, case)
         error = relative_error(a, b, least_norm=least.get(name, 0.1))

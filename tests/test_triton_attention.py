@@ -171,7 +171,7 @@ def test_compiles_to_one_graph(case):
     module = attention(softcap=3.0, softmax_type="learnable", return_max_logit=True)
     compiled = torch.compile(
         module,
-        backend="inductor" if DEVICE == "cuda" else "aot_eager",
+        backend="inductor" if DEVICE == "cuda" or case == "packed" else "aot_eager",
         fullgraph=True,
         dynamic=True,
     )

@@ -121,7 +121,9 @@ def attention_launches(
     q = empty((batch, queries, 16, sizes[0]), stored, memory)
     k, v = (empty((batch, keys, 4, size), stored, memory) for size in sizes)
     out = empty((batch, queries, 16, sizes[1]), dtype, memory)
-    if layout == "paged":
+    if layout == "packed":
+        q, k, v, out = (x[0] for x in (q, k, v, out))
+    elif layout == "paged":
         k, v = (x.view(-1, 16, *x.shape[2:]) for x in (k, v))
     elif fp8 and layout == "batched":
         v = v.view(4, -1, batch, keys).permute(2, 3, 0, 1)
@@ -132,7 +134,7 @@ def attention_launches(
         q, k, v, spans, spans, order, order, integers(2, 64) if layout == "paged" else None,
         bias, extra("alibi", (1, 16, 1, 1), torch.float32),
         extra("mask", (2, 1, queries, keys), torch.bool), extra("dropout", (ROWS,), torch.int32),
-        layout == "packed", queries, -1, 0, True, 0.1, 50.0 * ("softcap" in extras), False,
+        "thd" if layout == "packed" else "bshd", queries, -1, 0, True, 0.1, 50.0 * ("softcap" in extras), False,
         0.1 * ("dropout" in extras),
     )  # fmt: skip
     rows = empty((batch, 16, queries), torch.float32, memory)

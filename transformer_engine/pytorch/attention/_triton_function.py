@@ -26,18 +26,9 @@ class Call(NamedTuple):
     deterministic: bool
     fp8: bool
 
-    def batched(self, x: Any) -> Any:
-        """As [sequences, tokens, heads, size]."""
-        if x is None or self.qkv_format == "bshd":
-            return x
-        return x[None] if self.qkv_format == "thd" else x.transpose(0, 1)
-
-    def problem(self, q: Tensor, k: Tensor, v: Tensor, *tensors: Any) -> Problem:
-        """`tensors` are the other ones of a Problem."""
-        if tensors[4] is None:  # a cache has a layout of its own
-            k, v = self.batched(k), self.batched(v)
-        sizes: Any = (self.qkv_format == "thd", self.longest[0])
-        return Problem(self.batched(q), k, v, *tensors, *sizes, *self.options)
+    def problem(self, *tensors: Any) -> Problem:
+        sizes: Any = (self.qkv_format, self.longest[0])
+        return Problem(*tensors, *sizes, *self.options)
 
 
 def _locate(out: Tensor, tokens: int, longest: int, padding: Any, offsets: Any, starts: Any) -> Any:
@@ -60,10 +51,10 @@ def _room(like: Tensor, shape: Any, ragged: bool, dtype: torch.dtype | None = No
 
 def _parts(problem: Problem) -> int:
     """The heads of dk and dv. Where the key heads are too few, their groups are summed in parts."""
-    sequences, keys, groups, _ = problem.k.shape
-    group, share = problem.q.shape[2] // groups, 1
+    groups, keys = problem.k.shape[-2], problem.k.numel() // problem.k.shape[-1]
+    group, share = problem.q.shape[-2] // groups, 1
     for parts in range(2, group + 1):
-        if group % parts == 0 and sequences * keys * groups * share < _ENOUGH_KEYS:
+        if group % parts == 0 and keys * share < _ENOUGH_KEYS:
             share = parts
     return groups * share
 
@@ -72,7 +63,7 @@ def _bias_gradients(call: Call, problem: Problem, wanted: Any) -> list[Tensor | 
     """Room for the gradient of the bias or the slopes: whole, for each query or for each key."""
     room: list[Tensor | None] = [None] * 3
     if wanted is not None:
-        outer = (problem.sequences, problem.q.shape[2])
+        outer = (problem.sequences, problem.q.shape[-2])
         if wanted.shape[3] == 1:
             room[1] = wanted.new_zeros((*outer, call.longest[0], 1), dtype=torch.float32)
         elif wanted.shape[2] == 1:
@@ -112,14 +103,14 @@ class FlashAttention(torch.autograd.Function):
             ctx.shapes = (q.shape, k.shape, v.shape)
         problem = call.problem(*operands, *tensors)
 
-        sequences, tokens, heads, _ = problem.q.shape
-        rows = (sequences, heads, tokens)
+        tokens = q.shape[1 if call.qkv_format == "bshd" else 0]
+        rows = (1 if call.qkv_format == "thd" else problem.sequences, q.shape[-2], tokens)
         log_sums = q.new_empty(rows, dtype=torch.float32)
         if sinks is not None:  # their gradient is a sum over all rows
             log_sums.fill_(math.inf)
         peaks = None if bias is None else torch.zeros_like(log_sums)
         largest = torch.full_like(log_sums, -math.inf) if call.max_logit else None
-        flash_ops(q).forward(call.batched(out), log_sums, peaks, largest, sinks, *scales, *problem)
+        flash_ops(q).forward(out, log_sums, peaks, largest, sinks, *scales, *problem)
 
         ctx.call = call
         ctx.save_for_backward(*stored, *scales, out, log_sums, peaks, sinks, *tensors)
@@ -146,9 +137,8 @@ class FlashAttention(torch.autograd.Function):
         wanted = problem.bias if needs[4] else problem.slopes if needs[5] else None
         dbias = _bias_gradients(call, problem, wanted)
         deltas = _room(log_sums, log_sums.shape, sinks is not None)
-        results = [call.batched(x) for x in (dq, dk, dv)]
-        given = (call.batched(dout), call.batched(out), log_sums, peaks, call.deterministic)
-        flash_ops(out).backward(*results, *dbias, deltas, *given, *problem)
+        given = (dout, out, log_sums, peaks, call.deterministic)
+        flash_ops(out).backward(dq, dk, dv, *dbias, deltas, *given, *problem)
 
         if dk is not None and dv is not None and dk.shape != k.shape:
             dk, dv = (x.unflatten(-2, (k.shape[-2], -1)).sum(-2).to(k.dtype) for x in (dk, dv))

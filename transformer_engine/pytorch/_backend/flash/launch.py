@@ -33,16 +33,25 @@ def _strides(x: Tensor) -> list[int]:
     return [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride())]
 
 
-def _view(x: Tensor | None) -> Any:
+def _view(x: Tensor | None, layout: str) -> Any:
     if x is None:
         return None
-    sequence, token, head, value = _strides(x)
+    *outer, head, value = _strides(x)
+    sequence, token = (0, *outer) if layout == "thd" else outer[:: 1 if layout == "bshd" else -1]
     reach = tl.int32 if max(token, value) < _NEAR else tl.int64
-    unit, size = 16 // x.element_size(), x.shape[3]
+    unit, size = 16 // x.element_size(), x.shape[-1]
     if (sequence | token | head) % unit:
         unit = 1
-    outer = (sequence // unit, token // unit, head // unit)
-    return View(x, *outer, value, _(unit), _(size), _(shapes.width_of(size)), _(reach))
+    strides = (sequence // unit, token // unit, head // unit, value)
+    return View(x, *strides, _(unit), _(size), _(shapes.width_of(size)), _(reach))
+
+
+def _key_layout(p: Problem) -> str:
+    return p.layout if p.pages is None else "bshd"
+
+
+def _operands(p: Problem) -> tuple[View, View, View]:
+    return _view(p.q, p.layout), _view(p.k, _key_layout(p)), _view(p.v, _key_layout(p))
 
 
 def _grid(x: Tensor | None) -> Grid | None:
@@ -52,22 +61,22 @@ def _grid(x: Tensor | None) -> Grid | None:
 
 
 def _side(
-    x: Tensor, packed: bool, spans: Tensor | None, order: Tensor | None, pages: Tensor | None
+    x: Tensor, layout: str, spans: Tensor | None, order: Tensor | None, pages: Tensor | None
 ) -> Side:
-    tokens, table = x.shape[1], order if pages is None else pages
+    tokens, table = x.shape[1 if layout == "bshd" else 0], order if pages is None else pages
     page_size = 0 if pages is None or pages.shape[1] == 1 else tokens
     stride = 0 if table is None else _strides(table)[0]
-    return Side(tokens, _(packed and pages is None), spans, order, pages, stride, _(page_size))
+    return Side(tokens, _(layout == "thd"), spans, order, pages, stride, _(page_size))
 
 
 def _rule(p: Problem, arch: Arch) -> Rule:
     left, right = (side if 0 <= side < _NO_LIMIT else _NO_LIMIT for side in (p.left, p.right))
     plain = p.scale > 0 and not p.softcap and p.bias is None and p.slopes is None
     return Rule(
-        queries=_side(p.q, p.packed, p.query_spans, p.query_order, None),
-        keys=_side(p.k, p.packed, p.key_spans, p.key_order, p.pages),
-        heads=p.q.shape[2],
-        group=p.q.shape[2] // p.k.shape[2],
+        queries=_side(p.q, p.layout, p.query_spans, p.query_order, None),
+        keys=_side(p.k, _key_layout(p), p.key_spans, p.key_order, p.pages),
+        heads=p.q.shape[-2],
+        group=p.q.shape[-2] // p.k.shape[-2],
         left=left,
         right=right,
         bottom_right=_(int(p.bottom_right)),
@@ -88,11 +97,12 @@ def _rule(p: Problem, arch: Arch) -> Rule:
 
 
 def _launch(
-    kernel: Any, arguments: list[Any], p: Problem, rows: int, heads: int, constants: dict[str, Any]
+    kernel: Any, arguments: list[Any], p: Problem, side: Side, heads: int, constants: dict[str, Any]
 ) -> Launch:
-    """One program for each head and tile of `rows`; see `tiles.find_work`."""
+    """One program for each head and tile of `side`; see `tiles.find_work`."""
     sequences, held = p.sequences, constants["HELD"]
-    packed = p.packed and (kernel is not keys_kernel or p.pages is None)
+    rows = side.tokens * (constants.get("PACK", 1) if side.pages is None else side.pages.shape[1])
+    packed = side.packed.value
     slots = rows // held + sequences if packed else ceil_div(rows, held)
     programs = slots * heads * (1 if packed else sequences)
     return Launch(kernel, programs, [*arguments, sequences, slots], constants)
@@ -116,9 +126,9 @@ def forward(arch: Arch, out: Tensor, *operands: Any) -> Iterator[Launch]:
     rule = _rule(p, arch)
     pack = rule.group if p.longest <= _FEW_QUERIES else 1
     constants = shapes.constants("forward", p, arch, p.longest * pack) | {"PACK": pack}
-    views = [_view(x) for x in (out, p.q, p.k, p.v)]
+    views = (_view(out, p.layout), *_operands(p))
     arguments = [*statistics, *views, sinks, None if scales[0] is None else scales, rule]
-    yield _launch(forward_kernel, arguments, p, p.q.shape[1] * pack, rule.heads // pack, constants)
+    yield _launch(forward_kernel, arguments, p, rule.queries, rule.heads // pack, constants)
 
 
 def backward(arch: Arch, *operands: Any) -> Iterator[Launch]:
@@ -129,24 +139,25 @@ def backward(arch: Arch, *operands: Any) -> Iterator[Launch]:
     dout, out, log_sums, peaks, deterministic = operands[7:12]
     p = Problem(*operands[12:])
     rule = _rule(p, arch)
-    views = (_view(p.q), _view(p.k), _view(p.v), _view(dout))
-    saved = Saved(*views, log_sums, peaks, deltas, _(peaks is not None))
+    dq, dk, dv, dout, out = (_view(x, p.layout) for x in (dq, dk, dv, dout, out))
+    saved = Saved(*_operands(p), dout, log_sums, peaks, deltas, _(peaks is not None))
 
     sharers = 1 if dbias is None else p.sequences * rule.heads // dbias.shape[:2].numel()
     constants = shapes.constants("queries", p, arch) | {"SHARED": sharers > 1}
     for turn in range(sharers) if deterministic and sharers > 1 else (-1,):
-        arguments = [_view(dq), _view(out), saved, _grid(dbias), _grid(query_sums), rule, turn]
-        yield _launch(queries_kernel, arguments, p, p.q.shape[1], rule.heads, constants)
+        arguments = [dq, out, saved, _grid(dbias), _grid(query_sums), rule, turn]
+        yield _launch(queries_kernel, arguments, p, rule.queries, rule.heads, constants)
 
     jobs = {"keys": (dk, dv, key_sums)}
     if "values" in shapes.tiles(p, arch):
         jobs = {"keys": (dk, None, key_sums), "values": (None, dv, None)}
-    parts = (p.q if dk is None else dk).shape[2]
-    keys = p.k.shape[1] * (1 if p.pages is None else p.pages.shape[1])
+    parts = rule.heads if dk is None else dk.data.shape[-2]
     for name, (dk, dv, sums) in jobs.items():
         if dk is not None or dv is not None or sums is not None:
-            arguments = [_view(dk), _view(dv), saved, _grid(sums), rule, rule.heads // parts]
-            yield _launch(keys_kernel, arguments, p, keys, parts, shapes.constants(name, p, arch))
+            arguments = [dk, dv, saved, _grid(sums), rule, rule.heads // parts]
+            yield _launch(
+                keys_kernel, arguments, p, rule.keys, parts, shapes.constants(name, p, arch)
+            )
 
 
 _PLANS: dict[str, Any] = {"spans": spans, "order": order, "forward": forward, "backward": backward}

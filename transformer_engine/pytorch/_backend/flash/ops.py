@@ -19,7 +19,7 @@ from ..memory import PLAIN_TYPES
 class Problem(NamedTuple):
     """What both passes read. `tiles.Side` and `scores.Rule` say what the fields mean."""
 
-    q: Tensor  # [sequences, tokens, heads, size], with one "sequence" if packed
+    q: Tensor  # in `layout`, as are the results
     k: Tensor  # likewise, or [pages, page size, heads, size]
     v: Tensor
     query_spans: Tensor | None
@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     slopes: Tensor | None
     hidden: Tensor | None
     seeds: Tensor | None
-    packed: bool
+    layout: str  # "bshd", "sbhd" or "thd"
     longest: int  # of the queries; a speed hint
     left: int  # -1 is no limit
     right: int
@@ -43,8 +43,9 @@ class Problem(NamedTuple):
 
     @property
     def sequences(self) -> int:
-        spans = self.query_spans
-        return spans.shape[0] if self.packed and spans is not None else self.q.shape[0]
+        if self.layout == "thd" and self.query_spans is not None:
+            return self.query_spans.shape[0]
+        return self.q.shape[1 if self.layout == "sbhd" else 0]
 
 
 _TYPES = {"Tensor": "Tensor", "Tensor | None": "Tensor?", "int": "SymInt"}

@@ -15,7 +15,7 @@ def width_of(size: int) -> int:
 
 
 def _width(problem: Problem) -> int:
-    return width_of(max(problem.q.shape[3], problem.v.shape[3]))
+    return width_of(max(problem.q.shape[-1], problem.v.shape[-1]))
 
 
 def tiles(problem: Problem, arch: Arch) -> dict[str, list[int]]:
