@@ -183,7 +183,7 @@ def test_checkpoint_policies_find_the_named_values(capsys):
             policy = jax.checkpoint_policies.save_only_these_names(name)
             function = jax.checkpoint(lambda v: loss_of(module.apply(v, X)), policy=policy)
             print_saved_residuals(function, variables)
-            kept = re.findall(r"(\S+) named", capsys.readouterr().out)
+            kept = re.findall(r"(\S+) (?:named|output of)", capsys.readouterr().out)
             assert saved in kept if saved else not kept
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src import mesh as mesh_internals
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -50,6 +51,8 @@ def constrain(x: jax.Array, spec: PartitionSpec) -> jax.Array:
     if (sharding := layout(spec, x.shape)) is None:
         return x
     mesh, spec = sharding.mesh, sharding.spec
+    if isinstance(mesh, AbstractMesh) and not isinstance(x, jax.core.Tracer):
+        x = jax.jit(jnp.asarray)(x)  # JAX 0.8 cannot constrain an array that is not on the mesh
     if explicit := mesh.abstract_mesh.explicit_axes:
         closed = (_names(entry) or None for entry in _only(spec, explicit))
         x = jax.sharding.reshard(x, PartitionSpec(*closed))
