@@ -208,6 +208,15 @@ def test_grouped_dense_equals_a_dense_for_each_group(backend, name):
     assert_near(found, group_by_group(name), noise())
 
 
+def test_group_sizes_can_be_mapped(backend):
+    sizes, kernel = np.int32([[2, 3], [0, 4], [5, 0]]), small_integers(0, 2, 16, 16)
+    x = small_integers(1, 3, 5, 16)
+    found = jit(jax.vmap(grouped_dense, (0, None, 0)))(x, kernel, sizes)
+    for rows, counts, y in zip(x, sizes, found):
+        expected = np.einsum("mk,mkn->mn", rows[: counts.sum()], kernel.repeat(counts, 0))
+        np.testing.assert_array_equal(y, np.pad(expected, ((0, 5 - len(expected)), (0, 0))))
+
+
 def test_impossible_group_sizes():
     x, kernel = X[0], np.stack([KERNEL, KERNEL])
     compiled = jax.jit(grouped_dense)

@@ -83,6 +83,12 @@ def run_sharded(name, layout, mesh, wrap=lambda function: function, hints=True):
     return counts
 
 
+def by_hand(mesh, axes):
+    """Splits the batch over some axes with `shard_map`."""
+    specs = {"in_specs": (P(axes), *[P()] * 7), "out_specs": P(axes)}
+    return functools.partial(jax.shard_map, mesh=mesh, axis_names=set(axes), **specs)
+
+
 def needed(layout):
     kinds = ("all-gather", "u8"), ("reduce-scatter", "f32"), ("all-reduce", "f32")
     return +collections.Counter(dict(zip(kinds, NEEDED[layout])))
@@ -127,6 +133,19 @@ def test_a_split_that_would_cut_a_block_is_not_made():
         assert_near(jit(layer)(x, split), jit(layer)(x, kernel), 1e-5)
 
 
+def test_the_partitioner_before_shardy():
+    before = jax.config.jax_use_shardy_partitioner
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        with cpu_as():
+            mesh = cpu_mesh(d=2, t=2)
+            assert run_sharded("delayed", "tensor", mesh) == needed("tensor")
+            with pytest.raises(NotImplementedError, match="needs jax_use_shardy_partitioner"):
+                run_sharded("delayed", "tensor", mesh, by_hand(mesh, ("d",)), hints=False)
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", before)
+
+
 def test_explicit_axes():
     mesh = Mesh(cpu_mesh(d=2, t=2).devices, BOTH, axis_types=(AxisType.Explicit,) * 2)
     with cpu_as(), jax.set_mesh(mesh):
@@ -137,8 +156,7 @@ def test_explicit_axes():
 @pytest.mark.parametrize(("layout", "manual"), [("data", BOTH), ("tensor", ("d",))])
 def test_shard_map(backend, layout, manual):
     mesh = cpu_mesh(d=2, t=2)
-    specs = {"in_specs": (P(manual), *[P()] * 7), "out_specs": P(manual)}
-    wrap = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(manual), **specs)
+    wrap = by_hand(mesh, manual)
     with cpu_as(backend=backend):
         assert run_sharded("delayed", layout, mesh, wrap, hints=False) == needed(layout)
 

@@ -15,7 +15,7 @@ from .gemm_routes import described
 from .layout import WHOLE
 from .partition import Shard, partitioned
 from .quantized import Quantized, scales_labels
-from .reference.gemm import grouped_gemm, precision_for, widener
+from .reference.gemm import grouped_gemm, widener
 from .reference.scaling import padded
 
 _SCRATCH_ALIGNMENT, _SCALE_STRIDE = 256, 4  # as in csrc/gemm/grouped.cpp
@@ -26,11 +26,10 @@ def _serves(target: Target, a: Quantized, operands: dict[str, Any], sizes: list[
     ragged, dtype = 2 * operands["a_transposed"], operands["out"].dtype
     for fault in blaslt.known_faults(target):
         named = [shape[ragged] for shape in fault.when.get("mnk", [])]
-        for rows in (1, *(n for n in named if n < sizes[ragged]), sizes[ragged]):
-            if fault.hits(
-                described(a, (*sizes[:ragged], rows, *sizes[ragged + 1 :]), dtype, False)
-            ):
-                return False
+        counts = (1, *(n for n in named if n < sizes[ragged]), sizes[ragged])
+        problems = ((*sizes[:ragged], rows, *sizes[ragged + 1 :]) for rows in counts)
+        if any(fault.hits(described(a, problem, dtype, False)) for problem in problems):
+            return False
     m, n, k = sizes
     shapes = {"a": (m, k), "b": (n, k), "out": (m, n), "a_scale_inv": (1,), "b_scale_inv": (1,)}
     one = {
@@ -88,27 +87,17 @@ def _grouped_product(
     if axes := shard.axes(["m"]):
         bounds = (bounds - lax.axis_index(axes) * rows).clip(0, rows)
     left, right = Quantized(a, a_scale_inv, casts[0]), Quantized(b, b_scale_inv, casts[1])
-    widen = widener(target, *casts)
-    (a, a_scale), (b, b_scale) = widen(left), (jax.vmap(widen) if stacked else widen)(right)
     out = None
     if casts[0].scaling > Scaling.CURRENT and target.native:  # the handler takes no block scales
+        widen = widener(target, *casts)
+        (a, _), (b, _) = widen(left), (jax.vmap(widen) if stacked else widen)(right)
         wide = dtype if dtype == a.dtype else jnp.dtype(jnp.float32)
         out = _by_library(target, Quantized(a), Quantized(b), bounds, wide, False, False)
     elif blaslt.has_scaling(target, casts[0].scaling):
         out = _by_library(target, left, right, bounds, dtype, fast, flip)
     if out is None:
-        out = grouped_gemm(*((a, b) if stacked else (a.T, b.T)), bounds, precision_for(left))
-        if a_scale is not None:
-            each = (
-                b_scale[group_of_rows(bounds, rows).clip(max=len(b) - 1)] if stacked else b_scale[0]
-            )
-            out *= a_scale[0] * each
+        out = grouped_gemm(target, left, right, bounds)
     return {"out": out.astype(dtype)}
-
-
-def group_of_rows(bounds: Array, rows: int) -> Array:
-    """The number of groups for a row past the last of them."""
-    return jnp.searchsorted(bounds[:, 1], jnp.arange(rows), side="right", method="compare_all")
 
 
 def grouped_product(

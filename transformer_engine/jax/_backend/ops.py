@@ -32,14 +32,12 @@ def _produce_shard(
     options: tuple[Any, ...],
     request: Request,
     row_axes: int,
-    shaped_as: str,
+    gate: bool,
     scale: Array | None = None,
     **arrays: Array,
 ) -> Results:
-    """The result has the shape of the array `shaped_as`, or of "x" without its gate axis."""
-    x = arrays["x"]
-    rows = x.shape[:row_axes]
-    columns = x.shape[row_axes:] if shaped_as == "x" else x.shape[row_axes + 1 :]
+    """The result has the shape of x, less its first axis after the rows if that is a `gate`."""
+    rows, columns = arrays["x"].shape[:row_axes], arrays["x"].shape[row_axes + gate :]
     flat = {
         name: array.reshape(math.prod(rows), math.prod(array.shape[row_axes:]))
         if name in ("x", "dy")
@@ -105,10 +103,10 @@ def _produce(
     labels |= dict.fromkeys(_STATISTICS, r) | dict.fromkeys(("gamma", "beta", *_SUMS), c)
     if op.startswith("norm"):
         whole += columns
-    if op == "activation_backward":
+    if op == "activation_backward":  # the gate's axis is the first of the columns
         labels["dy"], whole = f"{r} c1", [*whole, "c0"]
     results |= {name: labels[name] for name in statistics}
-    static = (op, options, request, row_axes, "y" if gate else "x")
+    static = (op, options, request, row_axes, gate)
     made = partitioned(
         _produce_shard, static, {**arrays, "scale": scale}, labels, results, whole, _SUMS
     )

@@ -12,7 +12,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from .._backend import manual, ops
-from .dense_stage import Dense, permuted
+from .constraints import permuted
+from .dense_stage import Dense
 from .explicit import Spec, run_automatically, spec_of
 from .quantizers import Quantizers
 from .stages import AS_IS, Stage, Tap, Want, check_array

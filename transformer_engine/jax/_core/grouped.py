@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from ...common._formats import Scaling, round_up
 from .._backend import ops
 from .._backend.device import target
-from .._backend.grouped_gemm import group_of_rows, grouped_product
+from .._backend.grouped_gemm import grouped_product
 from .._backend.quantized import Forms, Quantized, Request
 from .chain import chain
 from .dense_stage import by_columns, by_rows, kept_for_backward, restored
@@ -33,7 +33,8 @@ class _GroupedDense(Stage):
         return _without_transpose(*self.quantizers.want(INPUT, 1, training))
 
     def wants_gradient(self, dtype: Any) -> Want:
-        return _without_transpose(*self.quantizers.want(GRADIENT, 1, True))
+        request, scale = _without_transpose(*self.quantizers.want(GRADIENT, 1, True))
+        return request._replace(column_sum=self.quantizers.watches(dtype)), scale
 
     def forward(self, x: Forms, want: Want, dtype: Any, training: bool) -> tuple[Forms, Any]:
         quantizers = self.quantizers
@@ -53,6 +54,7 @@ class _GroupedDense(Stage):
         summed_as = jnp.float32 if self.kernel.dtype == jnp.float32 else dtype
         factors = (_by_columns(x), _by_columns(dy))
         dw = grouped_product(*factors, self.bounds, summed_as, quantizers.fast(2))
+        dx, dw = quantizers.marked(dy, dtype, dx, dw)
         grads = _GroupedDense(dw.astype(self.kernel.dtype), None, quantizers.cotangent(amaxes))
         return ops.quantize(dx, *want), grads
 
@@ -73,8 +75,13 @@ def _by_columns(x: Forms) -> Quantized:
 
 
 def _bounds(sizes: Array) -> Array:
-    ends = jnp.cumsum(sizes)
+    ends = jnp.cumsum(sizes, dtype=jnp.int32)
     return jnp.stack((ends - sizes, ends), axis=1)
+
+
+def _group_of_rows(bounds: Array, rows: int) -> Array:
+    """The number of groups for a row past the last of them."""
+    return jnp.searchsorted(bounds[:, 1], jnp.arange(rows), side="right", method="compare_all")
 
 
 def _in_whole_blocks(x: Array, kernel: Array, sizes: Array, quantizers: Quantizers) -> Array:
@@ -84,7 +91,7 @@ def _in_whole_blocks(x: Array, kernel: Array, sizes: Array, quantizers: Quantize
     rows, room = len(x), round_up(len(x) + len(sizes) * (step - 1), step)
     tight, loose = _bounds(sizes), _bounds((sizes + step - 1) // step * step)
     shifts = jnp.append(loose[:, 0] - tight[:, 0], room)  # rows of no group fall off the end
-    places = jnp.arange(rows) + shifts[group_of_rows(tight, rows)]
+    places = jnp.arange(rows) + shifts[_group_of_rows(tight, rows)]
     spread = jnp.zeros((room, x.shape[1]), x.dtype)
     spread = spread.at[places].set(x, mode="drop", unique_indices=True)
     y, _ = chain(spread, _GroupedDense(kernel, loose, quantizers))
@@ -115,7 +122,7 @@ def _grouped_dense(
         y = _in_whole_blocks(x, kernel, sizes, quantizers)
     if bias is not None:
         # In float32, because the gradient is a sum over rows.
-        rows = bias.astype(jnp.float32).at[group_of_rows(_bounds(sizes), len(x))]
+        rows = bias.astype(jnp.float32).at[_group_of_rows(_bounds(sizes), len(x))]
         y += rows.get(mode="fill", fill_value=0).astype(y.dtype)
     return jnp.where(valid, y, jnp.nan)
 

@@ -15,7 +15,7 @@ from ...common._policy import Policy
 from .._backend import manual
 from .._backend.device import target
 from .._backend.ops import largest_over
-from .._backend.quantized import Request, static
+from .._backend.quantized import Forms, Request, static
 
 INPUT, WEIGHT, GRADIENT = range(3)
 
@@ -62,6 +62,16 @@ class Quantizers:
         scale = None if self.scales is None else self.scales[role : role + 1]
         plain, amax = backward == "high_precision", training and scale is not None
         return Request(cast, plain, rowwise, columnwise, amax, depth=depth), scale
+
+    def watches(self, dtype: Any) -> bool:
+        """A cast saturates, which would hide an overflow from a loss scale. Column sums show it."""
+        return dtype == jnp.float16 and self.backward == "fp8"
+
+    def marked(self, dy: Forms, dtype: Any, *gradients: Array) -> Sequence[Array]:
+        """They become NaN if a watched `dy` held an infinity."""
+        if not self.watches(dtype):
+            return gradients
+        return [x + (dy.column_sum * 0).sum().astype(x.dtype) for x in gradients]
 
     def named(self, kept: Any) -> Any:
         name = self.checkpoint_name

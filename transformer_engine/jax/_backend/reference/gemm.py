@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ....common._formats import Cast, Scaling
+from .. import manual
 from ..device import Target
 from ..quantized import Quantized
 from .scaling import decoded, unscaled
 
+_F32 = jnp.dtype(jnp.float32)
 Widen = Callable[[Quantized], tuple[Array, Any]]
 
 
@@ -29,33 +32,34 @@ def widener(target: Target, *casts: Cast) -> Widen:
     return widen
 
 
-def precision_for(x: Quantized) -> lax.Precision | None:
-    """Unquantized products follow `jax.default_matmul_precision`."""
-    return None if x.scale_inv is None else lax.Precision.HIGHEST
-
-
 def gemm(target: Target, a: Quantized, b: Quantized, bias: Array | None, dtype: jnp.dtype) -> Array:
     """a[m, k] @ b[n, k].T + bias."""
     (left, a_scale), (right, b_scale) = map(widener(target, a.cast, b.cast), (a, b))
-    product = jnp.matmul(left, right.T, precision=precision_for(a), preferred_element_type="f4")
+    # Unquantized products follow `jax.default_matmul_precision`.
+    precision = None if a.scale_inv is None else lax.Precision.HIGHEST
+    product = jnp.matmul(left, right.T, precision=precision, preferred_element_type=_F32)
     if a_scale is not None:
         product *= a_scale[0] * b_scale[0]
-    return (product if bias is None else product + bias.astype("f4")[None]).astype(dtype)
+    return (product if bias is None else product + bias.astype(_F32)[None]).astype(dtype)
 
 
-def grouped_gemm(a: Array, b: Array, bounds: Array, precision: lax.Precision | None) -> Array:
-    """In float32. Group i has the rows from bounds[i, 0] to bounds[i, 1], and they adjoin.
+def grouped_gemm(target: Target, a: Quantized, b: Quantized, bounds: Array) -> Array:
+    """In float32. Group i has the rows from bounds[i, 0] to bounds[i, 1], but multiplies them all.
 
-    a[m, k] and b[groups, n, k] give [m, n]. a[m, k] and b[m, n] give [groups, k, n].
+    a[m, k] and b[groups, n, k] give [m, n]. a[k, m] and b[n, m] give [groups, k, n].
     """
-    sizes, first, last = bounds[:, 1] - bounds[:, 0], bounds[0, 0], bounds[-1, 1]
-    used = jnp.arange(a.shape[0])[:, None] < last - first
+    stacked = b.data.ndim == 3
+    rows = jnp.arange(a.data.shape[0 if stacked else 1])[None]
+    members = (bounds[:, :1] <= rows) & (rows < bounds[:, 1:])
 
-    def from_first(x: Array) -> Array:
-        return jnp.where(used, jnp.roll(x, -first, axis=0), 0)
+    def over_rows(own: Array) -> Array:
+        left, right = (replace(x, data=jnp.where(own[None], x.data, 0)) for x in (a, b))
+        return gemm(target, left, right, None, _F32)
 
-    options: Any = {"precision": precision, "preferred_element_type": jnp.float32}
-    if b.ndim == 3:
-        return jnp.roll(lax.ragged_dot(from_first(a), b.mT, sizes, **options), first, axis=0)
-    over_rows = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
-    return lax.ragged_dot_general(from_first(a), from_first(b), sizes, over_rows, **options)
+    def fill_rows(out: Array, group: tuple[Array, Quantized]) -> tuple[Array, None]:
+        return jnp.where(group[0][:, None], gemm(target, a, group[1], None, _F32), out), None
+
+    if not stacked:
+        return lax.map(over_rows, members)
+    zeros = manual.vary(jnp.zeros((len(a.data), b.data.shape[1]), _F32), manual.varying(bounds))
+    return lax.scan(fill_rows, zeros, (members, b))[0]
