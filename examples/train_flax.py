@@ -29,6 +29,12 @@ from llama_runs import Job, Result, Stopped
 import transformer_engine.jax as te
 
 
+def make_reproducible() -> None:
+    """XLA would pick GPU kernels by timing them, and some attention kernels sum in any order."""
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+
+
 def finish(job: Job, checkpoints: Checkpoints) -> Result:
     """Train one run to its end, from wherever its checkpoints left it."""
     name = checkpoints.name
@@ -60,6 +66,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    # Or XLA picks GPU kernels by timing them, and some of those sum in an order that varies.
-    os.environ["XLA_FLAGS"] = f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
+    make_reproducible()
     sys.exit(main())
