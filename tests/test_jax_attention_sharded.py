@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_attention_cases import Case, compile_for_tests
-from jax_fixtures import collectives, cpu_as, cpu_mesh
+from jax_fixtures import ON_GPU, collectives, cpu_as, cpu_mesh
 
 from transformer_engine.jax.attention import (
     ReorderStrategy,
@@ -145,7 +145,7 @@ def test_dropout_does_not_depend_on_the_mesh():
 def test_the_ring_on_one_device():
     """On a GPU, this merges what its library gives."""
     case = Case("bfloat16", queries=128, keys=128, softmax_type="learnable").split("ring", True)
-    case.check(case.train_mapped)
+    case.check(lambda *arguments: case.train_mapped(*arguments, shards=4 if ON_GPU else 2))
 
 
 @pytest.mark.parametrize(

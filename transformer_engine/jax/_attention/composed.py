@@ -66,38 +66,34 @@ def without_padding(x: Array, ids: Array | None) -> Array:
     return x if ids is None else jnp.where((ids != 0)[..., None, None], x, 0)
 
 
-def _grouped(x: Array, axis: int, groups: int) -> Array:
-    return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+# The heads of a group are stacked into one tall matrix, [b, g, h / g * q, n]. Each product is then
+# a plain batched one, and XLA has no cause to transpose the scores.
+def _stacked(x: Array, groups: int) -> Array:
+    return x.reshape(len(x), groups, -1, x.shape[3])
+
+
+def _product(subscripts: str, one: Array, other: Array) -> Array:
+    one = one.astype(other.dtype)
+    return jnp.einsum(subscripts, one, other, preferred_element_type=wide(other.dtype))
 
 
 def _against_keys(rows: Array, columns: Array) -> Array:
     """[b, q, h, d] by [b, k, g, d] gives [b, h, q, k]."""
-    product = jnp.einsum(
-        "bqgrd,bkgd->bgrqk",
-        _grouped(rows, 2, columns.shape[2]),
-        columns,
-        preferred_element_type=wide(rows.dtype),
-    )
-    return lax.collapse(product, 1, 3)
+    rows = rows.swapaxes(1, 2)
+    product = _product("bgmd,bkgd->bgmk", _stacked(rows, columns.shape[2]), columns)
+    return product.reshape(*rows.shape[:3], -1)
 
 
 def _over_keys(weights: Array, columns: Array) -> Array:
     """[b, h, q, k] by [b, k, g, d] gives [b, q, h, d]."""
-    grouped = _grouped(weights.astype(columns.dtype), 1, columns.shape[2])
-    product = jnp.einsum(
-        "bgrqk,bkgd->bqgrd", grouped, columns, preferred_element_type=weights.dtype
-    )
-    return lax.collapse(product, 2, 4)
+    product = _product("bgmk,bkgd->bgmd", _stacked(weights, columns.shape[2]), columns)
+    return product.reshape(*weights.shape[:3], -1).swapaxes(1, 2)
 
 
 def _over_queries(weights: Array, rows: Array, groups: int) -> Array:
     """[b, h, q, k] by [b, q, h, d] gives [b, k, g, d]."""
-    return jnp.einsum(
-        "bgrqk,bqgrd->bkgd",
-        _grouped(weights.astype(rows.dtype), 1, groups),
-        _grouped(rows, 2, groups),
-        preferred_element_type=weights.dtype,
-    )
+    stacks = _stacked(weights, groups), _stacked(rows.swapaxes(1, 2), groups)
+    return _product("bgmk,bgmd->bgkd", *stacks).swapaxes(1, 2)
 
 
 def _logits(x: Operands, call: Call, seen: Array) -> Array:

@@ -50,8 +50,9 @@ def _local(shard: Shard, call: Call, split: Context, **arrays: Array) -> dict[st
         return rounded(context.forward(passes, x, call, split), x.q.dtype)._asdict()
     outcome = Outcome(*map(arrays.get, Outcome._fields))
     results = rounded(context.backward(passes, x, call, split, outcome), x.q.dtype)._asdict()
-    for name in "kv" if own is not None else "":
-        results[name] = jnp.zeros_like(arrays[name]).at[:, :, own].add(results[name])
+    if own is not None:  # a scatter would add in no fixed order
+        match = (own[:, None] == jnp.arange(arrays["k"].shape[2]))[..., None]
+        results |= {name: jnp.where(match, results[name][:, :, :, None], 0).sum(2) for name in "kv"}
     return results
 
 
