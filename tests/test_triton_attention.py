@@ -74,6 +74,28 @@ def test_a_chosen_mix(options):
     check(draw(1, **PLAIN | options))
 
 
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "thd"])
+def test_decoding_shares_the_keys_among_programs(layout, monkeypatch):
+    monkeypatch.setattr(te.attention._triton, "_LEAST_PART", 32)
+    module = attention(
+        qkv_format=layout,
+        attn_mask_type="padding_causal_bottom_right",
+        softmax_type="off-by-one",
+        return_max_logit=True,
+    )
+    shapes = {"bshd": lambda s: (3, s), "sbhd": lambda s: (s, 3), "thd": lambda s: (3 * s,)}[layout]
+    q, (_, k, v) = operands(*shapes(2))[0], operands(*shapes(200))
+    call = {"cu_seqlens_q": integers(0, 2, 3, 5), "cu_seqlens_kv": integers(0, 200, 240, 240)}
+    call |= {"max_seqlen_q": 2, "max_seqlen_kv": 200}
+    want, parts, run = module(q, k, v, **call), [], Launch.run
+    monkeypatch.setattr(
+        Launch, "run", lambda *a: (parts.append(a[0].constants.get("PARTS")), run(*a))
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(module(q, k, v, **call), want, rtol=1e-3, atol=1e-3)
+    assert parts[-1] == 4
+
+
 def test_a_window_does_not_read_hidden_tiles():
     q, k, v = operands(1, 400)
     spoiled = [
@@ -145,6 +167,29 @@ def test_dropout_replays_under_recomputation(reentrant):
     plain = gradients(module)
     assert_equal(gradients(lambda *x: checkpoint(module, *x, use_reentrant=reentrant)), plain)
     assert not torch.equal(module(*qkv), plain[0])
+
+
+@pytest.mark.parametrize("bias_type", ["alibi", "pre_scale_bias"])
+def test_second_derivatives(bias_type):
+    q, k, _ = operands(1, 12, dtype=torch.float32)
+    added = torch.rand(
+        (H,) if bias_type == "alibi" else (12, 12), device=DEVICE, requires_grad=True
+    )
+    wide, call = exact(q, k, added), {"core_attention_bias_type": bias_type}
+    call["alibi_slopes" if bias_type == "alibi" else "core_attention_bias"] = added
+    options = {"slopes" if bias_type == "alibi" else "pre": wide[2], "window": (-1, 0)}
+    outputs = attention()(q, k, k, **call), attended(wide[0][0], wide[1][0], wide[1][0], **options)
+    got, want = (
+        torch.autograd.grad(out.square().sum(), x, create_graph=True)[0]
+        for out, x in zip(outputs, (k, wide[1]))
+    )
+    assert_same_function(got, (q, k, added), want, wide)
+
+
+def test_torch_func_is_left_to_others():
+    q, k, v = (x.detach() for x in operands(1, 12))
+    with pytest.raises(RuntimeError, match=r"triton: it has no rules for torch\.func"):
+        torch.func.grad(lambda x: attention()(x, k, v).sum())(q)
 
 
 def test_dropping_everything_gives_zeros():

@@ -120,7 +120,7 @@ def attention_launches(
     stored = FP8_DTYPES[Fp8.E4M3.in_flavour(arch.fp8)] if fp8 else dtype
     q = empty((batch, queries, 16, sizes[0]), stored, memory)
     k, v = (empty((batch, keys, 4, size), stored, memory) for size in sizes)
-    out = empty((batch, queries, 16, sizes[1]), dtype, memory)
+    out = empty((batch, queries, 64 if layout == "paged" else 16, sizes[1]), dtype, memory)
     if layout == "packed":
         q, k, v, out = (x[0] for x in (q, k, v, out))
     elif layout == "paged":
@@ -134,8 +134,8 @@ def attention_launches(
         q, k, v, spans, spans, order, order, integers(2, 64) if layout == "paged" else None,
         bias, extra("alibi", (1, 16, 1, 1), torch.float32),
         extra("mask", (2, 1, queries, keys), torch.bool), extra("dropout", (ROWS,), torch.int32),
-        "thd" if layout == "packed" else "bshd", queries, -1, 0, True, 0.1, 50.0 * ("softcap" in extras), False,
-        0.1 * ("dropout" in extras),
+        "thd" if layout == "packed" else "bshd", queries, -1, 0, True, 0.1,
+        50.0 * ("softcap" in extras), False, 0.1 * ("dropout" in extras),
     )  # fmt: skip
     rows = empty((batch, 16, queries), torch.float32, memory)
     peaks, sinks = None if bias is None else rows, extra("sinks", (16,), torch.float32)

@@ -61,7 +61,7 @@ class Run:
 
 
 def results(run: Run, names: list[str], jobs: int) -> Generator[Result, None, None]:
-    """In the order of `names`, from `jobs` processes. On a GPU, most of their time is compilation."""
+    """In the order of `names`, from `jobs` processes, which on a GPU mostly compile."""
     if jobs == 1:
         yield from map(run.check, names)
         return

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._backend import report
-from .._backend.flash.ops import why_absent
+from .._backend.flash.ops import FEW_QUERIES, why_absent
 from .._tracing import assume_constant
-from . import _fp8
+from . import _fp8, _unfused
 from ._dense import Result
 from ._request import Request, Side, wants_determinism
 from ._triton_function import Call, FlashAttention
 
 _WIDEST_HEAD = 256
+_ENOUGH_PROGRAMS, _LEAST_PART = 128, 512
 _MOST_TOKENS = 1 << 30  # places and windows are added in 32 bits
 
 assume_constant(why_absent, wants_determinism)
@@ -35,10 +38,12 @@ def decline(q: Tensor, k: Tensor, v: Tensor, request: Request) -> str | None:
         return "there are no tokens"
     if max(*q.shape[:-2], *k.shape[:-2]) >= _MOST_TOKENS:
         return "it counts tokens in 30 bits"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "it has no rules for torch.func or for forward-mode gradients"
     if request.keys.pages is not None:
         if request.keys.padding is not None:
             return "it takes no padding mask for a cache"
-        if (k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
+        if k.requires_grad or v.requires_grad:
             return "it has no gradient for a cache"
     return None
 
@@ -69,6 +74,38 @@ def _seeds(q: Tensor, qkv_format: str) -> Tensor:
     return torch.randint(-(1 << 31), (1 << 31) - 1, (rows,), dtype=torch.int32, device=q.device)
 
 
+def _key_parts(k: Tensor, request: Request, longest: tuple[int, int], sequences: int) -> int:
+    """In decoding, one program for each sequence and key head would leave most of a card idle."""
+    if longest[0] > FEW_QUERIES or request.dropout > 0 or request.bias is not None:
+        return 1
+    parts = 1
+    for more in (4, 16):  # few choices, as each is a kernel to compile
+        if sequences * k.shape[-2] * parts < _ENOUGH_PROGRAMS and longest[1] >= more * _LEAST_PART:
+            parts = more
+    return parts
+
+
+def _sequences(q: Tensor, request: Request) -> int:
+    offsets = request.queries.offsets
+    return q.shape[request.qkv_format.find("b")] if offsets is None else offsets.shape[0] - 1
+
+
+def _as_unfused(request: Request) -> Any:
+    """For second derivatives. It keeps no large tensor, since a checkpoint could not free that."""
+    if request.dropout > 0 or request.fp8 or torch.compiler.is_compiling():
+        return None
+    bare = replace(request, bias=None, slopes=None, sinks=None, hidden=None)
+
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, bias: Any, slopes: Any, sinks: Any, hidden: Any
+    ) -> Tensor:
+        slopes = None if slopes is None else slopes[:, :, 0, 0]
+        whole = replace(bare, bias=bias, slopes=slopes, sinks=sinks, hidden=hidden)
+        return _unfused.run(q, k, v, whole)[0]
+
+    return attend
+
+
 def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     if not torch.compiler.is_compiling():
         report.note("attention", "triton-fp8" if request.fp8 else "triton")
@@ -87,7 +124,11 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     band = (int(request.left), int(request.right), bool(request.bottom_right))
     scaling = (float(request.scale), float(request.softcap), request.bias_type == "pre_scale_bias")
     options = (*band, *scaling, float(request.dropout))
-    flags = (bool(same_sides), request.max_logit, wants_determinism(), request.fp8)
+    trained = (x is not None and x.requires_grad for x in (q, k, v, request.slopes, request.sinks))
+    trains = torch.is_grad_enabled() and any(trained)
+    parts = 1 if trains else _key_parts(k, request, longest, _sequences(q, request))
+    flags = (bool(same_sides), request.max_logit, wants_determinism(), request.fp8, parts)
+    unfused = _as_unfused(request) if trains or request.bias is not None else None
     slopes = None if request.slopes is None else request.slopes[..., None, None]
     tensors: list[Any] = [
         k,
@@ -103,5 +144,7 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     ]
     if torch.compiler.is_compiling():  # which refuses a tensor that is passed twice
         tensors = [None if x is None else x.view_as(x) for x in tensors]
-    out, largest = FlashAttention.apply(Call(layout, longest, options, *flags), q, *tensors)
+    out, largest = FlashAttention.apply(
+        Call(layout, longest, options, *flags, unfused), q, *tensors
+    )
     return out.flatten(-2).to(dtype), None if largest is None else largest.to(dtype)

@@ -25,6 +25,8 @@ class Call(NamedTuple):
     max_logit: bool
     deterministic: bool
     fp8: bool
+    key_parts: int  # that are attended to side by side; 1 if a backward pass may follow
+    unfused: Any  # the same function of q, k, v, bias, slopes, sinks and hidden; or None
 
     def problem(self, *tensors: Any) -> Problem:
         sizes: Any = (self.qkv_format, self.longest[0])
@@ -47,6 +49,14 @@ def _locate(out: Tensor, tokens: int, longest: int, padding: Any, offsets: Any, 
 def _room(like: Tensor, shape: Any, ragged: bool, dtype: torch.dtype | None = None) -> Tensor:
     """No kernel writes to padding."""
     return (like.new_zeros if ragged else like.new_empty)(shape, dtype=dtype)
+
+
+def _merged(call: Call, out: Tensor, log_sums: Tensor) -> Tensor:
+    """The output from those of the parts of the keys. A part that has none has an infinite sum."""
+    logits = log_sums.unflatten(1, (call.key_parts, -1)).nan_to_num(math.nan, -1e30) * math.log(2)
+    shares = logits.softmax(1).permute((3, 0, 1, 2) if call.qkv_format == "sbhd" else (0, 3, 1, 2))
+    parts = out.unflatten(-2, (call.key_parts, -1))
+    return (parts * shares.view(parts.shape[:-1])[..., None]).sum(-3)
 
 
 def _parts(problem: Problem) -> int:
@@ -89,7 +99,10 @@ class FlashAttention(torch.autograd.Function):
         pages: Any, hidden: Any, seeds: Any, *bounds: Any,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         ragged = bounds[0] is not None or bounds[1] is not None
-        out = _room(q, (*q.shape[:-1], v.shape[-1]), ragged)
+        heads, parted = q.shape[-2] * call.key_parts, call.key_parts > 1
+        out = _room(
+            q, (*q.shape[:-2], heads, v.shape[-1]), ragged, torch.float32 if parted else None
+        )
         queries = keys = _locate(out, q.shape[0], call.longest[0], *bounds[:3])
         if not call.same_sides:
             keys = _locate(out, k.shape[0], call.longest[1], *bounds[3:])
@@ -104,9 +117,9 @@ class FlashAttention(torch.autograd.Function):
         problem = call.problem(*operands, *tensors)
 
         tokens = q.shape[1 if call.qkv_format == "bshd" else 0]
-        rows = (1 if call.qkv_format == "thd" else problem.sequences, q.shape[-2], tokens)
+        rows = (1 if call.qkv_format == "thd" else problem.sequences, heads, tokens)
         log_sums = q.new_empty(rows, dtype=torch.float32)
-        if sinks is not None:  # their gradient is a sum over all rows
+        if sinks is not None or (parted and ragged):  # padding's rows are then read too
             log_sums.fill_(math.inf)
         peaks = None if bias is None else torch.zeros_like(log_sums)
         largest = torch.full_like(log_sums, -math.inf) if call.max_logit else None
@@ -115,36 +128,51 @@ class FlashAttention(torch.autograd.Function):
         ctx.call = call
         ctx.save_for_backward(*stored, *scales, out, log_sums, peaks, sinks, *tensors)
         if largest is not None:
-            largest = largest.amax((0, 2)).to(q.dtype)
+            largest = largest.unflatten(1, (call.key_parts, -1)).amax((0, 1, 3)).to(q.dtype)
             ctx.mark_non_differentiable(largest)
-        return out, largest
+        return _merged(call, out, log_sums).to(q.dtype) if parted else out, largest
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        call, saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
-        (q, k, v), (out, log_sums, peaks, sinks) = saved[:3], saved[6:10]
-        if call.fp8:  # the gradient of what was computed, so that the weights still sum to 1
-            q, k, v = _fp8.dequantize(saved[:3], saved[3:6], ctx.shapes, ctx.by_columns, out.dtype)
-        problem = call.problem(q, k, v, *saved[10:])
-        ragged = any(table is not None for table in saved[10:14])
+        with_graph = torch.is_grad_enabled() and ctx.call.unfused is not None
+        return None, *(_differentiable if with_graph else _gradients)(ctx, dout), *(None,) * 9
 
-        dq, dk, dv = _room(q, q.shape, ragged), None, None
-        if needs[2] or needs[3]:
-            parts = _parts(problem)
-            dtype = None if parts == k.shape[-2] else torch.float32
-            dk, dv = (_room(x, (*x.shape[:-2], parts, x.shape[-1]), ragged, dtype) for x in (k, v))
-        wanted = problem.bias if needs[4] else problem.slopes if needs[5] else None
-        dbias = _bias_gradients(call, problem, wanted)
-        deltas = _room(log_sums, log_sums.shape, sinks is not None)
-        given = (dout, out, log_sums, peaks, call.deterministic)
-        flash_ops(out).backward(dq, dk, dv, *dbias, deltas, *given, *problem)
 
-        if dk is not None and dv is not None and dk.shape != k.shape:
-            dk, dv = (x.unflatten(-2, (k.shape[-2], -1)).sum(-2).to(k.dtype) for x in (dk, dv))
-        added: list[Tensor | None] = [None, None]
-        for room in dbias:
-            if room is not None and wanted is not None:
-                added[0 if needs[4] else 1] = room.sum_to_size(wanted.shape).to(wanted.dtype)
-        dsinks = _sink_gradient(sinks, log_sums, peaks, deltas) if needs[6] else None
-        return None, dq, dk, dv, *added, dsinks, *(None,) * 9
+def _differentiable(ctx: Any, dout: Tensor) -> list[Tensor | None]:
+    """Gradients that have gradients, for `create_graph`."""
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:7]
+    inputs = [x if x is None else x.view_as(x) for x in (*saved[:3], *saved[15:17], saved[9])]
+    out = ctx.call.unfused(*inputs, saved[17])
+    wanted = [x for x, needed in zip(inputs, needs) if needed]
+    found = iter(torch.autograd.grad(out, wanted, dout.flatten(-2), create_graph=True))
+    return [next(found) if needed else None for needed in needs]
+
+
+@once_differentiable
+def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    call, saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
+    (q, k, v), (out, log_sums, peaks, sinks) = saved[:3], saved[6:10]
+    if call.fp8:  # the gradient of what was computed, so that the weights still sum to 1
+        q, k, v = _fp8.dequantize(saved[:3], saved[3:6], ctx.shapes, ctx.by_columns, out.dtype)
+    problem = call.problem(q, k, v, *saved[10:])
+    ragged = any(table is not None for table in saved[10:14])
+
+    dq, dk, dv = _room(q, q.shape, ragged), None, None
+    if needs[2] or needs[3]:
+        parts = _parts(problem)
+        dtype = None if parts == k.shape[-2] else torch.float32
+        dk, dv = (_room(x, (*x.shape[:-2], parts, x.shape[-1]), ragged, dtype) for x in (k, v))
+    wanted = problem.bias if needs[4] else problem.slopes if needs[5] else None
+    dbias = _bias_gradients(call, problem, wanted)
+    deltas = _room(log_sums, log_sums.shape, sinks is not None)
+    given = (dout, out, log_sums, peaks, call.deterministic)
+    flash_ops(out).backward(dq, dk, dv, *dbias, deltas, *given, *problem)
+
+    if dk is not None and dv is not None and dk.shape != k.shape:
+        dk, dv = (x.unflatten(-2, (k.shape[-2], -1)).sum(-2).to(k.dtype) for x in (dk, dv))
+    added: list[Tensor | None] = [None, None]
+    for room in dbias:
+        if room is not None and wanted is not None:
+            added[0 if needs[4] else 1] = room.sum_to_size(wanted.shape).to(wanted.dtype)
+    dsinks = _sink_gradient(sinks, log_sums, peaks, deltas) if needs[6] else None
+    return dq, dk, dv, *added, dsinks

@@ -71,15 +71,18 @@ def forward_kernel(
     log_sums: tl.tensor, peaks: tl.tensor, largest: tl.tensor, out: View, q: View, k: View, v: View,
     sinks: tl.tensor, scales: tl.tuple, rule: Rule, sequences: tl.tensor, slots: tl.tensor,
     HELD: tl.constexpr, STEP: tl.constexpr, SPLIT: tl.constexpr, PACK: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A weight is `exp2((score - peak) * LOG2E - log_sum)`; a row with no key has an infinite sum.
 
     Without `peaks` they are 0. With a bias they are kept apart, as a huge one would swallow the
     sum. PACK heads share a tile, so that decoding reads each key once. `scales` are those of FP8.
+    With PARTS, and no SPLIT, each part of the keys gives its own results, as further heads.
     """
     sequence, head, slot = find_work(
-        rule.queries, sequences, rule.heads // PACK, slots, HELD, PACK, True
+        rule.queries, sequences, rule.heads // PACK * PARTS, slots, HELD, PACK, True
     )
+    part, head = (head % PARTS).to(tl.int32), head // PARTS
     first, lane = slot * HELD // PACK, tl.arange(0, HELD)
     key_head = head * PACK // rule.group
     if PACK > 1:
@@ -90,7 +93,11 @@ def forward_kernel(
     if (slot < 0) | (first >= here.length) | (keys.length < 0):
         return
 
-    queries, rows = load(q, rule.queries, here, True), row_numbers(rule.queries, here, rule.heads)
+    queries, result = (
+        load(q, rule.queries, here, True),
+        moved(here, part * rule.heads + head, first),
+    )
+    rows = row_numbers(rule.queries, result, rule.heads * PARTS)
     seeds = 0 if rule.seeds is None else tl.load(rule.seeds + rows, inside(here), 0)
     descale = 1.0 if scales is None else tl.load(scales[0]) * tl.load(scales[1])
     shift = shift_of(rule, here, keys)
@@ -105,7 +112,8 @@ def forward_kernel(
         for place in range(stream.inner, stream.outer, STEP):
             there = moved(keys, key_head, place)
             state = _step(state, queries, seeds, descale, k, v, rule, here, there, False)
-    for number in range(stream.edges):
+    share = tl.cdiv(stream.edges, PARTS)
+    for number in range(part * share, tl.minimum(part * share + share, stream.edges)):
         there = moved(keys, key_head, edge(stream, number, STEP))
         state = _step(state, queries, seeds, descale, k, v, rule, here, there, True)
 
@@ -114,14 +122,14 @@ def forward_kernel(
         tl.store(largest + rows, tl.where(total == total, peak, total), inside(here))
     gain = rule.gain if scales is None else rule.gain * tl.load(scales[2]) / _FP8_GAIN
     if sinks is not None:
-        sink = tl.load(sinks + head).to(tl.float32)
+        sink = tl.where(part == 0, tl.load(sinks + head).to(tl.float32), float("-inf"))
         new_peak = tl.maximum(peak, sink)
         base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
         fade = tl.exp2((peak - base) * LOG2E)
         peak, total, gain = new_peak, total * fade + tl.exp2((sink - base) * LOG2E), gain * fade
     blind = total == 0
     total, peak = tl.where(blind, 1.0, total), tl.where(blind, 0.0, peak)
-    store(out, rule.queries, here, mixed * (gain / total)[:, None])
+    store(out, rule.queries, result, mixed * (gain / total)[:, None])
     log_sum = tl.where(blind, float("inf"), tl.log2(total))
     if peaks is None:
         log_sum += peak * LOG2E

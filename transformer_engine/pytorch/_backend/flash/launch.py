@@ -17,7 +17,7 @@ from ..triton_launch import Launch, why_not_on
 from . import shapes
 from .backward import Saved, keys_kernel, queries_kernel
 from .forward import forward_kernel
-from .ops import Problem
+from .ops import FEW_QUERIES, Problem
 from .scores import Grid, Rule
 from .tiles import Side, View, order_kernel, spans_kernel
 
@@ -25,7 +25,6 @@ __all__ = ["backward", "forward", "order", "run", "spans", "why_not_on"]
 
 _NO_LIMIT = 1 << 30
 _NEAR = (1 << 31) // 512  # the longest stride whose offsets within a tile fit in 32 bits
-_FEW_QUERIES = 16
 _ = tl.constexpr
 
 
@@ -122,13 +121,15 @@ def order(arch: Arch, order: Tensor, padding: Tensor) -> Iterator[Launch]:
 
 
 def forward(arch: Arch, out: Tensor, *operands: Any) -> Iterator[Launch]:
+    """`out` may have a multiple of the heads, for results from as many parts of the keys."""
     statistics, sinks, scales, p = operands[:3], operands[3], operands[4:7], Problem(*operands[7:])
     rule = _rule(p, arch)
-    pack = rule.group if p.longest <= _FEW_QUERIES else 1
-    constants = shapes.constants("forward", p, arch, p.longest * pack) | {"PACK": pack}
+    pack, parts = rule.group if p.longest <= FEW_QUERIES else 1, out.shape[-2] // rule.heads
+    constants = shapes.constants("forward", p, arch, p.longest * pack)
+    constants |= {"PACK": pack, "PARTS": parts, "SPLIT": constants["SPLIT"] and parts == 1}
     views = (_view(out, p.layout), *_operands(p))
     arguments = [*statistics, *views, sinks, None if scales[0] is None else scales, rule]
-    yield _launch(forward_kernel, arguments, p, rule.queries, rule.heads // pack, constants)
+    yield _launch(forward_kernel, arguments, p, rule.queries, out.shape[-2] // pack, constants)
 
 
 def backward(arch: Arch, *operands: Any) -> Iterator[Launch]:

@@ -15,6 +15,8 @@ from ..device import arch_of
 from ..library import LIBRARY
 from ..memory import PLAIN_TYPES
 
+FEW_QUERIES = 16  # in each sequence, as in decoding
+
 
 class Problem(NamedTuple):
     """What both passes read. `tiles.Side` and `scores.Rule` say what the fields mean."""
