@@ -25,7 +25,7 @@ _SIGNATURES = {
     "fwd": f"{_OPERANDS} {_OPTIONS} is_training",
     "bwd": f"{_OPERANDS} activation fwd_output grad_output {_OPTIONS}",
 }
-_OLDEST = 91000  # earlier releases take no window together with padding or a bias
+_OLDEST = 91000  # the rules below leave out the limits of earlier releases
 
 
 @cache
