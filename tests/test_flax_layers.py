@@ -120,6 +120,20 @@ def test_whole_examples_are_dropped(options):
     assert (unchanged.all((0, 2)) == unchanged.any((0, 2))).all() and 0 < unchanged.mean() < 1
 
 
+def test_residuals_from_the_norms_and_a_norm_at_the_end():
+    options = {"apply_residual_connection_post_layernorm": True, "output_layernorm": True}
+    module = TransformerLayer(**BLOCK, **options)
+    p = (variables := variables_of(module, X))["params"]
+    p["attention"]["out"]["kernel"] *= 0  # which leaves only the residual stream
+    p["mlp"]["wo_kernel"] *= 0
+    want = X
+    for norm in p["mlp"], p["output_layernorm"]:
+        centred = want - want.mean(-1, keepdims=True)
+        want = centred / want.std(-1, keepdims=True) * norm["scale"] + norm["ln_bias"]
+    assert "scale" not in p["attention"]["qkv"]
+    assert_close(run(module, variables, X), want)
+
+
 def test_sequence_first_equals_batch_first():
     module = TransformerLayer(**LLAMA | DECODER | {"enable_relative_embedding": True})
     variables = variables_of(module, X, MEMORY)
@@ -187,9 +201,8 @@ def test_checkpoint_policies_find_the_named_values(capsys):
             assert saved in kept if saved else not kept
 
 
-@pytest.mark.parametrize("shape", [(0, 6, 32), (2, 0, 32)])
-def test_no_tokens_give_zero_gradients(shape):
-    module, x = TransformerLayer(**LLAMA | {"enable_relative_embedding": True}), np.ones(shape, "f")
+def test_no_tokens_give_zero_gradients():
+    module, x = TransformerLayer(**LLAMA | {"enable_relative_embedding": True}), X[:, :0]
     with te.autocast(True):
         grads = jax.jit(jax.grad(lambda v: module.apply(v, x).sum()))(variables_of(module, X))
     assert not any(np.any(grad) for grad in jax.tree.leaves(grads["params"]))

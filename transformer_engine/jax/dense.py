@@ -11,7 +11,7 @@ from . import _core
 from ._mesh import axis_size, layout
 from .cpp_extensions import CollectiveOp, CollectiveOpSet, noop_collective_op_set
 from .quantize import QuantizerSet, noop_quantizer_set
-from .sharding import _layout_of, global_mesh_resource
+from .sharding import _spec_of, global_mesh_resource
 
 __all__ = ["dense"]
 
@@ -55,6 +55,12 @@ def dense(
         kernel_sharding=_layout_of(kernel_axes, kernel.shape, "kernel_axes"),
         output_sharding=output,
     )
+
+
+def _layout_of(
+    names: Sequence[str | None] | None, shape: Sequence[int], source: str
+) -> NamedSharding | None:
+    return layout(_spec_of(names, len(shape), source), shape)
 
 
 def _split_sequence(shape: Sequence[int], sequence: int) -> NamedSharding | None:

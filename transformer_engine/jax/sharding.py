@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import jax
 from flax import linen as nn
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
-from ._mesh import axis_size, constrain, current_mesh, layout
+from ._mesh import axis_size, constrain, current_mesh
 
 BATCH_AXES = "nvte_batch"
 SEQLEN_AXES = "nvte_seqlen"
@@ -99,12 +99,6 @@ def with_sharding_constraint_by_logical_axes(
     to no mesh axis, the layout is left to the compiler.
     """
     return constrain(x, _spec_of(logical_axis_names, x.ndim, "logical_axis_names"))
-
-
-def _layout_of(
-    names: Sequence[str | None] | None, shape: Sequence[int], source: str
-) -> NamedSharding | None:
-    return layout(_spec_of(names, len(shape), source), shape)
 
 
 def _spec_of(names: Sequence[str | None] | None, rank: int, source: str) -> PartitionSpec:

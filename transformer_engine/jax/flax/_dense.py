@@ -76,13 +76,14 @@ class DenseGeneral(TransformerEngineBase):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        x, axes_field = floating("inputs", inputs), "input_axes"
+        x = floating("inputs", inputs)
         axes = contracted_axes(self.axis, x)
         last = tuple(range(x.ndim - len(axes), x.ndim))
+        axes_field = "input_axes" if axes == last else None
         if axes != last:
-            x, axes_field = jnp.moveaxis(laid_out(self, axes_field, x), axes, last), ""
+            x = jnp.moveaxis(laid_out(self, "input_axes", x), axes, last)
         y, _ = chain(x, _own_product(self, x, len(axes), axes_field))
-        return _with_low_rank(self, y, x, len(axes))
+        return _with_low_rank(self, y, x, len(axes), axes_field)
 
 
 class LayerNormDenseGeneral(TransformerEngineBase):
@@ -125,7 +126,7 @@ class LayerNormDenseGeneral(TransformerEngineBase):
         x, norm = leading_norm(self, inputs)
         y, taps = chain(x, *norm, _own_product(self, x, 1, "dot_input_axes"))
         normed = taps[0] if taps else x
-        y = _with_low_rank(self, y, normed, 1)
+        y = _with_low_rank(self, y, normed, 1, "dot_input_axes")
         if self.depth_scaling is not None:
             y = (y / self.depth_scaling).astype(y.dtype)
         return y, normed if self.return_layernorm_output else None
@@ -153,7 +154,7 @@ def product(
     module: Any,
     x: jax.Array,
     parameters: tuple[jax.Array, jax.Array | None],
-    axes_fields: tuple[str, str],
+    axes_fields: tuple[str | None, str],
     postfix: str = "",
     contracted: int = 1,
     output_name: str | None = None,
@@ -173,7 +174,7 @@ def product(
         bias,
         quantizers,
         contracted,
-        input_sharding=sharding(module, axes_fields[0], shape) if axes_fields[0] else None,
+        input_sharding=sharding(module, axes_fields[0], shape),
         kernel_sharding=sharding(module, axes_fields[1], kernel.shape),
         kernel_grad_dtype=x.dtype if quantizers.policy else None,
         output_name=output_name,
@@ -192,7 +193,7 @@ _widening_its_gradient.defvjp(
 )
 
 
-def _own_product(module: Any, x: jax.Array, contracted: int, input_axes_field: str) -> Dense:
+def _own_product(module: Any, x: jax.Array, contracted: int, input_axes_field: str | None) -> Dense:
     features = as_tuple(module.features)
     for size in features or (features,):
         check_size("features", size)
@@ -204,8 +205,12 @@ def _own_product(module: Any, x: jax.Array, contracted: int, input_axes_field: s
     return product(module, x, (kernel, bias), fields, contracted=contracted)
 
 
-def _with_low_rank(module: Any, y: jax.Array, x: jax.Array, contracted: int) -> jax.Array:
+def _with_low_rank(
+    module: Any, y: jax.Array, x: jax.Array, contracted: int, axes_field: str | None
+) -> jax.Array:
     if not module.enable_low_rank_adaptation:
         return y
     init = module.kernel_init or TRUNCATED_NORMAL
-    return y + low_rank_update(module, "", x, contracted, as_tuple(module.features), init)
+    return y + low_rank_update(
+        module, "", x, axes_field, as_tuple(module.features), init, contracted
+    )

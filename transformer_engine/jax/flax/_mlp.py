@@ -119,7 +119,7 @@ class LayerNormMLP(TransformerEngineBase):
         wide, taps = chain(x, *norm, up)
         normed = taps[0] if taps else x
         if self.enable_low_rank_adaptation:
-            wide += low_rank_update(self, "wi_", normed, 1, parts, parts_init)
+            wide += low_rank_update(self, "wi_", normed, "dot_1_input_axes", parts, parts_init)
         active = chain(wide, fused)[0] if fused else _composed(names, wide)
         if dropping:
             rate, dims = self.intermediate_dropout_rate, self.intermediate_hidden_dropout_dims
@@ -127,7 +127,7 @@ class LayerNormMLP(TransformerEngineBase):
             active = dropout(active, rate, dims, "intermediate_hidden_dropout_dims", rng)
         y, _ = chain(active, down)
         if self.enable_low_rank_adaptation:
-            y += low_rank_update(self, "wo_", active, 1, hidden, init)
+            y += low_rank_update(self, "wo_", active, "dot_2_input_axes", hidden, init)
         return y, normed if self.return_layernorm_output else None
 
     @nn.nowrap

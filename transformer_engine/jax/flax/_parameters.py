@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.typing import Initializer
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ...common._checks import check_choice, check_size
 from .._core import Norm
-from .._mesh import constrain, current_mesh
-from ..sharding import _layout_of, _spec_of
+from .._mesh import constrain, current_mesh, layout
+from ..sharding import _spec_of
 
 Axes = Sequence[str | None]
 Shape = tuple[int, ...]
@@ -36,13 +36,17 @@ def floating(name: str, x: Any, least_rank: int = 1) -> jax.Array:
     return jnp.asarray(x)
 
 
-def sharding(module: nn.Module, field: str, shape: Shape) -> NamedSharding | None:
-    """The layout that the logical axes in a field of `module` ask for."""
-    return _layout_of(getattr(module, field), shape, field)
+def spec(module: nn.Module, field: str | None, rank: int) -> PartitionSpec:
+    """The mesh axes that the logical axes in a field of `module` ask for."""
+    return PartitionSpec() if field is None else _spec_of(getattr(module, field), rank, field)
+
+
+def sharding(module: nn.Module, field: str | None, shape: Shape) -> NamedSharding | None:
+    return layout(spec(module, field, len(shape)), shape)
 
 
 def laid_out(module: nn.Module, field: str, x: jax.Array) -> jax.Array:
-    return constrain(x, _spec_of(getattr(module, field), x.ndim, field))
+    return constrain(x, spec(module, field, x.ndim))
 
 
 class _Boxed(nn.LogicallyPartitioned):
@@ -101,7 +105,13 @@ def norm_stage(module: Any, x: jax.Array, bias_prefix: str = "ln_bias") -> Norm:
 
 
 def low_rank_update(
-    module: Any, prefix: str, x: jax.Array, contracted: int, features: Shape, init: Initializer
+    module: Any,
+    prefix: str,
+    x: jax.Array,
+    axes_field: str | None,
+    features: Shape,
+    init: Initializer,
+    contracted: int = 1,
 ) -> jax.Array:
     """LoRA's term for a product over the last `contracted` axes of `x`. It is never in FP8."""
     rank, alpha = module.low_rank_adaptation_dim, module.low_rank_adaptation_alpha
@@ -111,6 +121,9 @@ def low_rank_update(
     down = parameter(module, f"{prefix}lora_a_kernel", init, down_shape, None)
     up = parameter(module, f"{prefix}lora_b_kernel", nn.initializers.zeros, up_shape, None)
     narrow = jnp.tensordot(x, down.astype(x.dtype), contracted)
+    # Left open, a split sequence would reach the wide result, and cost an all-to-all.
+    tokens = tuple(spec(module, axes_field, x.ndim))[: x.ndim - contracted]
+    narrow = constrain(narrow, PartitionSpec(*tokens))
     update = jnp.einsum("...r,...rf->...f", narrow, up.astype(x.dtype))
     return update if alpha is None else update * (alpha / rank)
 
@@ -135,4 +148,5 @@ def dropout(x: jax.Array, rate: float, shared: Sequence[int], source: str, rng: 
 
 def is_differentiated(x: jax.Array) -> bool:
     """Whether the innermost transformation is a gradient in `x`, and not a jit, scan or remat."""
-    return type(jax.lax.neg(x)).__name__ in ("JVPTracer", "LinearizeTracer")
+    probe = jax.lax.neg(x) if isinstance(x, jax.core.Tracer) else x
+    return type(probe).__name__ in ("JVPTracer", "LinearizeTracer")
