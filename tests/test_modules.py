@@ -305,7 +305,6 @@ def test_meta_device():
         (lambda: te.Linear(4, 5, parallel_mode="column", tp_size=2), ValueError, "multiple of tp"),
         (lambda: te.Linear(4, 4, parameters_split={"a": 3}), ValueError, "sums to 3"),
         (lambda: te.Linear(4, 4, params_dtype=torch.int8), ValueError, "params_dtype"),
-        (lambda: te.Linear(4, 4, delay_wgrad_compute=True), NotImplementedError, "delay_wgrad"),
         (lambda: te.LayerNormLinear(4, 4, normalization="Batch"), ValueError, "normalization"),
         (lambda: te.LayerNormMLP(4, 4, activation="tanh"), ValueError, "activation is 'tanh'"),
         (lambda: te.LayerNormMLP(4, 4, activation_params={"limit": 1}), ValueError, "takes no"),

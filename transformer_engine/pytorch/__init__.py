@@ -8,16 +8,21 @@ from .attention import (
     RotaryPositionEmbedding,
 )
 from .constants import DType
+from .cpu_offload import get_cpu_offload_context
+from .cross_entropy import parallel_cross_entropy
+from .distributed import CudaRNGStatesTracker, checkpoint
 from .module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from .quantization import (
     autocast,
     fp8_autocast,
+    fp8_model_init,
     get_default_recipe,
     is_bf16_available,
     is_fp8_available,
     is_fp8_block_scaling_available,
     is_mxfp8_available,
     is_nvfp4_available,
+    quantized_model_init,
 )
 from .tensor import (
     Float8BlockQuantizer,
@@ -37,6 +42,7 @@ from .tensor import (
 from .transformer import TransformerLayer
 
 __all__ = [
+    "CudaRNGStatesTracker",
     "DType",
     "DotProductAttention",
     "Float8BlockQuantizer",
@@ -63,11 +69,16 @@ __all__ = [
     "TransformerLayer",
     "autocast",
     "backends_used",
+    "checkpoint",
     "fp8_autocast",
+    "fp8_model_init",
+    "get_cpu_offload_context",
     "get_default_recipe",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "parallel_cross_entropy",
+    "quantized_model_init",
 ]

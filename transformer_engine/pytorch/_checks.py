@@ -5,10 +5,19 @@ from __future__ import annotations
 import torch
 
 from ..common._checks import check_choice, check_size, divide
+from ..common.recipe import Recipe
 
-__all__ = ["FLOATS", "check_choice", "check_size", "check_tensor", "divide"]
+__all__ = ["FLOATS", "check_choice", "check_recipe", "check_size", "check_tensor", "divide"]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_recipe(recipe: object) -> None:
+    if recipe is not None and not isinstance(recipe, Recipe):
+        raise TypeError(
+            f"recipe is {recipe!r}, expected an instance of a class from "
+            "transformer_engine.common.recipe."
+        )
 
 
 def check_tensor(name: str, value: object) -> None:

@@ -47,3 +47,13 @@ COLLECTIVES: dict[str, Callable[[Tensor, Group], Tensor]] = {
     "all_gather": all_gather,
     "reduce_scatter": reduce_scatter,
 }
+
+
+def check_same_shape(name: str, x: Tensor, group: Group) -> None:
+    """Raise on every rank if they differ, since a gather would hang. It waits for the device."""
+    sizes = all_gather(torch.tensor([[len(x), x.numel()]], device=x.device), group).tolist()
+    if any(size != sizes[0] for size in sizes):
+        raise ValueError(
+            f"The first dimension and the size of {name} are {sizes} on the ranks of its group, "
+            f"expected the same on each. Pad the sequence to a multiple of {group.size}."
+        )

@@ -10,9 +10,11 @@ import torch
 
 from ..common.recipe import DelayedScaling, Recipe
 from ._backend.device import arch_of, current_device
+from ._checks import check_recipe
 from ._collectives import group_of
 from ._scaling import region
 from ._tracing import assume_constant
+from .tensor import _model_init
 
 _DEFAULT_RECIPE = DelayedScaling(backward_override=None)
 
@@ -79,11 +81,7 @@ class autocast(ContextDecorator):
         amax_reduction_group: Any = None,
         _graph: bool = False,
     ) -> None:
-        if recipe is not None and not isinstance(recipe, Recipe):
-            raise TypeError(
-                f"recipe is {recipe!r}, expected an instance of a class from "
-                "transformer_engine.common.recipe."
-            )
+        check_recipe(recipe)
         if isinstance(enabled, Recipe):
             raise TypeError("enabled is a recipe, expected a bool. Write autocast(recipe=...).")
         if _graph:
@@ -98,7 +96,8 @@ class autocast(ContextDecorator):
         policy = self._recipe._policy if self._enabled or self._calibrating else None
         shares = policy is not None and policy.history is not None and policy.history.reduce
         group = group_of(self._group) if shares else None
-        region.enter(region.Frame(policy, self._enabled, self._calibrating, group))
+        given = (self._recipe, self._group)
+        region.enter(region.Frame(policy, self._enabled, self._calibrating, group, *given))
 
     def __exit__(
         self,
@@ -125,6 +124,36 @@ def fp8_autocast(
 ) -> autocast:
     """`autocast`, with the names that its arguments used to have."""
     return autocast(enabled, calibrating, fp8_recipe, fp8_group, _graph)
+
+
+quantized_model_init = fp8_model_init = _model_init.quantized_model_init
+
+
+class FP8GlobalStateManager:
+    """Reports the `autocast` and the `quantized_model_init` that are in force on this thread."""
+
+    @classmethod
+    def is_fp8_enabled(cls) -> bool:
+        return region.local.thread.frame.enabled
+
+    @classmethod
+    def is_fp8_calibration(cls) -> bool:
+        return region.local.thread.frame.calibrating
+
+    @classmethod
+    def get_fp8_recipe(cls) -> Recipe:
+        """The default recipe outside any autocast."""
+        recipe = region.local.thread.frame.recipe
+        return get_default_recipe() if recipe is None or recipe is _DEFAULT_RECIPE else recipe
+
+    @classmethod
+    def get_fp8_group(cls) -> Any:
+        """The `amax_reduction_group`."""
+        return region.local.thread.frame.process_group
+
+    @classmethod
+    def with_fp8_parameters(cls) -> bool:
+        return _model_init.local.format is not None
 
 
 def check_fp8_support() -> tuple[bool, str]:

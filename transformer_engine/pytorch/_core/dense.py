@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -139,12 +140,21 @@ class Dense(Stage):
         del saved[-4:]
         if step.needs_dx:
             dx = run.convert(self._input_gradient(run, step, dy, *kept[2:]), step.dx)
-        if step.needs_grads[0] and run.main_grads is not None:
+        if step.needs_grads[0] and run.postponed is not None:
+            job = functools.partial(self._postponed, run.for_later(), step, dy, kept)
+            run.postponed.append((step.parameters.start, job))
+        elif step.needs_grads[0] and run.main_grads is not None:
             dw = self._accumulate_main_grad(run, step, dy, kept)
         elif step.needs_grads[0]:
             out = run.empty((self.features, step.width), step.grad_dtypes[0])
             dw = self._weight_gradient(run, step, dy, kept, out, False)
         return dx, (dw, dy.column_sum if step.needs_grads[1] else None)
+
+    def _postponed(self, run: Run, step: Step, dy: Operand, saved: Sequence[Any]) -> Saved:
+        if run.main_grads is not None:
+            return (self._accumulate_main_grad(run, step, dy, saved),)
+        out = run.empty((self.features, step.width), step.grad_dtypes[0])
+        return (self._weight_gradient(run, step, dy, saved, out, False),)
 
     def _input_gradient(self, run: Run, step: Step, dy: Operand, w: Tensor, scale: Any) -> Tensor:
         own, dtype = step.own, step.setting.dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ class Run:
 
     __slots__ = (
         "_workspace", "_workspace_bytes", "amaxes", "empty", "extras", "main_grads", "ops",
-        "scales", "skip", "weights",
+        "postponed", "scales", "skip", "weights",
     )  # fmt: skip
 
     def __init__(self, ops: Any, like: Tensor, workspace_bytes: int, slots: Any) -> None:
@@ -34,6 +35,13 @@ class Run:
         self.extras: list[Tensor] = []  # the chain's further outputs, or their gradients
         self.skip: Tensor | None = None  # what travels around the chain, as a residual
         self.main_grads: Any = None  # backward: where weight gradients accumulate
+        self.postponed: Any = None  # backward: the list of jobs, if weight gradients are to wait
+
+    def for_later(self) -> Run:
+        """A copy for a postponed job, which keeps neither the job nor the workspace alive."""
+        later = copy.copy(self)
+        later.postponed = later._workspace = None
+        return later
 
     def sink(
         self, like: Tensor, shape: Sequence[int], request: Request, plain: Tensor | None = None
@@ -60,6 +68,13 @@ class Run:
             tensors, *[list(c) if isinstance(c[0], Tensor) else c[0] for c in columns]
         )
         return [operand for operand, _ in made]
+
+    def with_transpose(self, operand: Operand) -> Operand:
+        """Give an operand with one scale its column-wise form."""
+        operand.data_t = self.empty(tuple(operand.data.shape[::-1]), torch.uint8)
+        operand.scale_inv_t = operand.scale_inv.clone()
+        self.ops.transpose(operand.data, operand.data_t)
+        return operand
 
     def workspace(self, products: int) -> Tensor | None:
         """For a GEMM with this many multiplications. It comes from PyTorch's allocator each pass,

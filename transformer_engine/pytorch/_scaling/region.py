@@ -46,10 +46,17 @@ class Frame:
     """One `with autocast(...)`. `policy` is None if it neither quantizes nor calibrates."""
 
     def __init__(
-        self, policy: Policy | None, enabled: bool, calibrating: bool, group: Group | None
+        self,
+        policy: Policy | None,
+        enabled: bool,
+        calibrating: bool,
+        group: Group | None,
+        recipe: Any = None,
+        process_group: Any = None,
     ) -> None:
         self.policy, self.enabled, self.calibrating = policy, enabled, calibrating
         self.group = group
+        self.recipe, self.process_group = recipe, process_group  # as the user gave them
         self.outer: Any = None
         self.region: Any = None  # a Region, from the outermost frame with a policy inwards
         self.trains = True  # it was not entered under no_grad

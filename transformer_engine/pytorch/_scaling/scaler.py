@@ -56,6 +56,8 @@ class Scaler:
     def __init__(self, gemms: int, state: ScalingState | None = None) -> None:
         self.gemms, self.state, self.log = gemms, state, replay.CallLog()
         self.recording: ScalingState | None = None  # takes the amaxes of a compiled call under way
+        self.enabled = self.calibrating = False  # as in its latest eager call
+        self.announced: Any = None  # the recipe of a state that a framework is about to load
         self._serial = serial = next(_serials)
         BY_SERIAL[serial] = self
         # A tensor, so that compiled code can find this scaler without being specialized to it.

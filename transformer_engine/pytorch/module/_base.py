@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,10 +10,12 @@ from torch import Tensor
 
 from .._backend import ops_for
 from .._backend.device import compute_dtype
+from .._checks import check_choice
 from .._core.dense import MainGrads
 from .._core.function import Call, apply_eagerly
 from .._core.operand import Operand
 from .._core.plan import Chain, Mode
+from .._core.postponed import Backlog, Postponed
 from .._scaling import extra_state, region
 from .._scaling.scaler import Scaler
 from ..tensor._edges import Edges
@@ -66,11 +67,31 @@ def prepared_input(name: str, x: Any) -> Tensor:
     return x
 
 
+class _Meta(dict[str, Any]):
+    """A view of a scaler. Megatron sets "recipe" before it loads a state, and reads it back."""
+
+    def __init__(self, scaler: Scaler) -> None:
+        state, self._scaler = scaler.state, scaler
+        super().__init__(fp8_checkpoint=state is not None, num_gemms=scaler.gemms)
+        if state is not None:
+            self.update(recipe=state.recipe, scaling_fwd=state.forward, scaling_bwd=state.backward)
+        if scaler.announced is not None:
+            self.update(recipe=scaler.announced)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key != "recipe":
+            raise TypeError(f"fp8_meta[{key!r}] cannot be set. Load a state dict instead.")
+        self._scaler.announced = value
+        self.update(recipe=value)
+
+
 class GemmModule(ChainModule):
     """A module with matrix products, which follow `autocast`."""
 
     _GEMMS: ClassVar[int] = 1
     fuse_wgrad_accumulation: bool
+    _backlog: Backlog | None = None  # with delay_wgrad_compute
+    _weight_format: Any = None  # if it was built under quantized_model_init
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,14 +106,40 @@ class GemmModule(ChainModule):
         return super()._apply(*arguments, **options)
 
     @property
-    def fp8_meta(self) -> Mapping[str, Any]:
+    def fp8_meta(self) -> dict[str, Any]:
         """Once delayed scaling has run: "recipe", and "scaling_fwd" and "scaling_bwd", each with
         a float32 `scale` [slots] and `amax_history` [length, slots]."""
-        state = self._scaler.state
-        meta: dict[str, Any] = {"fp8_checkpoint": state is not None, "num_gemms": self._GEMMS}
-        if state is not None:
-            meta.update(recipe=state.recipe, scaling_fwd=state.forward, scaling_bwd=state.backward)
-        return MappingProxyType(meta)
+        return _Meta(self._scaler)
+
+    @property
+    def fp8(self) -> bool:
+        """Whether its latest eager call ran in FP8."""
+        return self._scaler.enabled
+
+    @property
+    def fp8_calibration(self) -> bool:
+        """Whether its latest eager call was calibrating."""
+        return self._scaler.calibrating
+
+    def init_fp8_metadata(self, num_gemms: int = 1) -> None:
+        """Checks `num_gemms`. The scaling state itself is made by the first call or load."""
+        check_choice("num_gemms", num_gemms, (self._scaler.gemms,))
+
+    def need_backward_dw(self) -> bool:
+        """Whether it was built with `delay_wgrad_compute`."""
+        return self._backlog is not None
+
+    def backward_dw(self) -> None:
+        """With `delay_wgrad_compute`, add the weight gradients that the oldest backward pass left
+        out, to `grad` or `main_grad`. Call it once for each."""
+        if self._backlog is not None:
+            self._backlog.finish_oldest()
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
+        """Have `backward_dw` end by calling `hook()`."""
+        if self._backlog is None:
+            raise RuntimeError("The hook would never run, since delay_wgrad_compute is False.")
+        self._backlog.hooks.append(hook)
 
     def get_extra_state(self) -> Tensor:
         """Delayed scaling's state as a uint8 tensor, which is empty if there is none."""
@@ -101,7 +148,7 @@ class GemmModule(ChainModule):
     def set_extra_state(self, state: Any) -> None:
         """Load what `get_extra_state` gave, here or in NVIDIA's engine."""
         loaded = extra_state.read(state, self._GEMMS, "_extra_state")
-        current = self._scaler.state
+        current, self._scaler.announced = self._scaler.state, None
         if loaded is not None:
             self._scaler.state = loaded if current is None else current.take(loaded)
         elif current is not None:
@@ -121,8 +168,9 @@ class GemmModule(ChainModule):
             return self._run_eagerly(chain, tensors, first, edges)
         from . import _compiled
 
-        # A graph can neither write to `main_grad` nor hold quantized tensors.
-        if self.fuse_wgrad_accumulation or edges is not None:
+        # A graph cannot write to `main_grad`, leave work for later, or hold quantized tensors.
+        quantized = edges is not None or self._weight_format is not None
+        if self.fuse_wgrad_accumulation or self._backlog is not None or quantized:
             return _compiled.run_outside_graph(self, chain, tensors, first, edges)
         if first and self._cached_weights[0] is not None:
             self._cached_weights = (None, None)
@@ -144,6 +192,9 @@ class GemmModule(ChainModule):
             call.tracker = scaler.repeat(frame, x.device, earlier)
         else:
             call.tracker = scaler.first_pass(frame, x, self.training)
+            scaler.enabled, scaler.calibrating = frame.enabled, frame.calibrating
+        if self._backlog is not None:
+            call.postponed = Postponed(self._backlog, (None, *tensors[1:]))
         if self.fuse_wgrad_accumulation:
             call.main_grads = MainGrads.of(plan.gemms, tensors, accumulate=first is not True)
         if first is not None:

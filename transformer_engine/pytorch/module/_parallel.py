@@ -14,7 +14,9 @@ from .._checks import check_choice, check_size, divide
 from .._collectives import Group, group_of
 from .._core.norm import Norm
 from .._core.plumbing import Tap, after_rows, before_columns
+from .._core.postponed import Backlog
 from .._core.stage import Stage
+from ..tensor import _model_init
 from . import _parameters
 from ._base import GemmModule, prepared_input
 from ._parameters import Spec
@@ -48,7 +50,8 @@ class ParallelModule(GemmModule):
     ) -> None:
         super().__init__()
         if delay_wgrad_compute:
-            raise NotImplementedError("delay_wgrad_compute is True, which is not supported.")
+            self._backlog = Backlog()
+        self._weight_format = _model_init.local.format
         check_size("tp_size", tp_size)
         self.name, self.tp_group = name, tp_group
         self.tp_size = int(tp_size) if tp_group is None else tp_group.size()
@@ -64,7 +67,10 @@ class ParallelModule(GemmModule):
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialize the parameters again. Those on the meta device become real."""
-        _parameters.initialize(self, self._specs, defer_init, self._fork_rng)
+        _parameters.initialize(self, self._specs, defer_init, self._fork_rng, self._weight_format)
+        for name, spec in self._specs.items():
+            if spec.random and self._backlog is not None:  # Megatron then waits for backward_dw
+                getattr(self, name).skip_backward_post_hook = True
         self._cached_weights = (None, None)
 
     def _fork_rng(self) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._backend.device import Device, current_device, resolve_device
 from .._checks import FLOATS, check_choice
+from ..tensor._model_init import WeightFormat
 
 Initializer = Callable[[Tensor], Any]
 
@@ -75,6 +76,7 @@ def initialize(
     specs: dict[str, Spec],
     defer: bool,
     fork_rng: Callable[[], Any] = contextlib.nullcontext,
+    weight_format: WeightFormat | None = None,
 ) -> None:
     """Unless `defer`, parameters on the meta device move to the default device and get values."""
     for name, spec in specs.items():
@@ -85,7 +87,14 @@ def initialize(
             setattr(module, name, parameter)
         if not defer:
             with torch.no_grad(), fork_rng() if spec.random else contextlib.nullcontext():
-                spec.initializer(parameter)
+                # An initializer may take several steps, and must not be rounded after each.
+                values = parameter.dequantize() if hasattr(parameter, "_operand") else parameter
+                spec.initializer(values)
+                if values is not parameter:
+                    parameter.copy_(values)
+        if weight_format and spec.random and type(parameter) is torch.nn.Parameter:
+            parameter = weight_format.parameter(parameter, parameter.requires_grad)
+            setattr(module, name, parameter)
         if spec.partition_dim is not None:
             parameter.tensor_model_parallel, parameter.partition_stride = True, 1
             parameter.partition_dim = spec.partition_dim

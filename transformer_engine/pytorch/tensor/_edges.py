@@ -20,7 +20,7 @@ from .float8_tensor import Float8CurrentScalingQuantizer
 from .mxfp8_tensor import MXFP8Quantizer
 
 
-def _quantizer(cast: Cast, device: torch.device) -> Quantizer:
+def quantizer_for(cast: Cast, device: torch.device) -> Quantizer:
     dtype = DType.kFloat8E4M3 if cast.format == Fp8.E4M3 else DType.kFloat8E5M2
     options: Any = {"rowwise": True, "columnwise": False}
     if cast.scaling >= Scaling.MX_1D:
@@ -40,7 +40,7 @@ class _QuantizeGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _quantizer(ctx.cast, grad.device)(grad), None
+        return quantizer_for(ctx.cast, grad.device)(grad), None
 
 
 class Edges(NamedTuple):
@@ -57,5 +57,5 @@ class Edges(NamedTuple):
         result = apply_eagerly(call, x, *parameters)
         if not self.output:
             return result
-        quantize = _quantizer(policy.input, x.device)
+        quantize = quantizer_for(policy.input, x.device)
         return (quantize(result[0]), *result[1:]) if isinstance(result, tuple) else quantize(result)
