@@ -19,11 +19,11 @@ def scales_for(recipe):
     return np.ones(3, np.float32) if recipe and recipe.delayed() else None
 
 
-def mlp(recipe, x, gamma, beta, w1, b1, w2, b2, scales, first=None, second=None):
+def mlp(recipe, x, gamma, beta, w1, b1, w2, b2, scales, first=None, second=None, skip=False):
     """`first` and `second` are options of the two Dense stages."""
     chosen = quantizers(recipe, scales)
     up, down = Dense(w1, b1, chosen, **first or {}), Dense(w2, b2, chosen, **second or {})
-    return chain(x, Norm(gamma, beta), up, SWIGLU, down)[0]
+    return chain(x, Norm(gamma, beta), up, SWIGLU, down, skip=skip)[0]
 
 
 def mlp_arguments(recipe, tokens, hidden, width):

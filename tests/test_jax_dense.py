@@ -157,14 +157,15 @@ def test_a_checkpoint_policy_can_keep_the_quantized_forms():
     assert products(jax.checkpoint_policies.save_only_these_names("fp8")) == products(None) - 2
 
 
-def test_a_tap_is_differentiable():
+def test_a_tap_a_skip_and_an_addend(backend):
     def tapped(x, gamma):
-        y, (normed,) = chain(x, Norm(gamma), Tap(), Dense(KERNEL))
+        stages = Norm(gamma), Tap(), Dense(KERNEL, addend=jnp.sin(x)), Dense(KERNEL)
+        y, (normed,) = chain(x, *stages, skip=True)
         return y * normed
 
     def separate(x, gamma):
         normed = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) * gamma
-        return normed @ KERNEL * normed
+        return ((normed @ KERNEL + jnp.sin(x)) @ KERNEL + x) * normed
 
     with jax.default_matmul_precision("highest"):
         assert_near(results(tapped)(X, KERNEL[0]), results(separate)(X, KERNEL[0]), 1e-5)

@@ -110,8 +110,8 @@ def traits(capsule):
     return metadata[8]
 
 
-def test_only_our_own_kernels_may_be_captured():
+def test_no_vendors_library_but_cublaslt_may_be_captured():
     handlers = _native.xla_handlers()
     assert set(handlers) == {*ALL_OPS, "gemm_with", "grouped_gemm"}
-    capturable = {name for name, handler in handlers.items() if traits(handler)}
-    assert capturable == set(OPS) - {"gemm"}
+    capturable = {name for name, stages in handlers.items() if traits(stages["execute"])}
+    assert capturable == ({*OPS, "gemm_with"} if _native.platform == "cuda" else {*OPS} - {"gemm"})

@@ -55,7 +55,7 @@ def arguments_for(name):
 @functools.cache
 def unsharded(name):
     with cpu_as():
-        return results(functools.partial(mlp, RECIPES.get(name)))(*arguments_for(name))
+        return results(functools.partial(mlp, RECIPES.get(name), skip=True))(*arguments_for(name))
 
 
 def run_sharded(name, layout, mesh, wrap=lambda function: function, hints=True):
@@ -71,7 +71,7 @@ def run_sharded(name, layout, mesh, wrap=lambda function: function, hints=True):
         "first": {"input_sharding": on(batch), "kernel_sharding": w1},
         "second": {"input_sharding": on(batch, None, width), "kernel_sharding": w2},
     }
-    function = wrap(functools.partial(mlp, RECIPES.get(name), **options if hints else {}))
+    function = wrap(functools.partial(mlp, RECIPES.get(name), skip=True, **options if hints else {}))
     arguments = jax.device_put(arguments_for(name), shardings)
     compiled = results(function, out_shardings=(x, *shardings)).lower(*arguments).compile()
     assert_near(compiled(*arguments), unsharded(name), 1e-5)

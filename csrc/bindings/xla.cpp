@@ -143,11 +143,14 @@ struct Surroundings {
 
 #endif
 
-// Only our own kernels. hipBLASLt hangs in a capture, and the libraries allocate on first use.
+// XLA's capture of hipBLASLt hangs, a grouped GEMM waits for its stream, and attention libraries
+// load their kernels on first use.
 template <class Op>
-constexpr bool kCapturable =
-    !std::is_base_of_v<Gemm, Op> && !std::is_same_v<Op, AttentionForward> &&
-    !std::is_same_v<Op, AttentionBackward>;
+bool is_capturable() {
+  if (std::is_same_v<Op, AttentionForward> || std::is_same_v<Op, AttentionBackward>) return false;
+  if (!std::is_base_of_v<Gemm, Op>) return true;
+  return !std::is_same_v<Op, GroupedGemm> && kPlatformName == std::string_view("cuda");
+}
 
 // XLA calls a handler once with an extension, to ask what it is.
 bool describes_itself(const xla::CallFrame& frame, bool capturable) {
@@ -161,13 +164,17 @@ bool describes_itself(const xla::CallFrame& frame, bool capturable) {
 
 template <class Op>
 xla::Error* execute(const xla::CallFrame& frame) {
+  Queue queue;
+  const Surroundings surroundings;
+  if (xla::Error* error = surroundings.find_queue(frame, queue)) return error;
+  if (frame.stage == xla::kInitializeStage) {
+    prepare_blas(queue);
+    return nullptr;
+  }
   Reader reader(frame);
   Op op;
   op.visit(reader);
   op.check();
-  Queue queue;
-  const Surroundings surroundings;
-  if (xla::Error* error = surroundings.find_queue(frame, queue)) return error;
   if constexpr (Op::kBatched) {
     launch(std::vector{op}, queue);
   } else {
@@ -184,7 +191,7 @@ xla::Error* handle(const xla::CallFrame* frame) {
     return frame->api->make_error(&details);
   };
   try {
-    return describes_itself(*frame, kCapturable<Op>) ? nullptr : execute<Op>(*frame);
+    return describes_itself(*frame, is_capturable<Op>()) ? nullptr : execute<Op>(*frame);
   } catch (const std::invalid_argument& error) {
     return fail(xla::kInvalidArgument, error);
   } catch (const Unsupported& error) {
@@ -194,9 +201,18 @@ xla::Error* handle(const xla::CallFrame* frame) {
   }
 }
 
+// By stage. XLA initializes a call on each device before it captures it.
+template <class Op>
+py::dict stages_of() {
+  py::dict stages;
+  stages["execute"] = py::capsule(reinterpret_cast<void*>(handle<Op>));
+  if (std::is_base_of_v<Gemm, Op> && is_capturable<Op>()) stages["initialize"] = stages["execute"];
+  return stages;
+}
+
 py::dict handlers() {
   py::dict all;
-#define TE_HANDLER(Op) all[Op::kName] = py::capsule(reinterpret_cast<void*>(handle<Op>));
+#define TE_HANDLER(Op) all[Op::kName] = stages_of<Op>();
   TE_FOR_EACH_OP(TE_HANDLER) TE_HANDLER(GemmWith) TE_HANDLER(GroupedGemm) return all;
 }
 

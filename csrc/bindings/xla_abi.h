@@ -13,7 +13,8 @@
 namespace te::xla {
 
 constexpr int kMajorVersion = 0, kMinorVersion = 1;
-constexpr int kMetadataExtension = 1, kArrayAttribute = 1, kScalarAttribute = 3;
+constexpr int kMetadataExtension = 1, kArrayAttribute = 1, kScalarAttribute = 3,
+              kInitializeStage = 2;
 constexpr uint32_t kCommandBufferCompatible = 1;
 
 enum Type : int { kS32 = 4, kS64 = 5, kU8 = 6, kU32 = 8, kF16 = 10, kF32 = 11, kBf16 = 16 };

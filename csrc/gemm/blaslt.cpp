@@ -331,6 +331,8 @@ bool is_capturing(const Queue& queue) {
   return capture != cudaStreamCaptureStatusNone;
 }
 
+void prepare_blas(const Queue& queue) { handle_of(queue); }
+
 void read_back(void* destination, const Tensor& tensor, const Queue& queue) {
   const auto stream = static_cast<cudaStream_t>(queue.stream);
   const size_t bytes = tensor.elements() * size_of(tensor.dtype);

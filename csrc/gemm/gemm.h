@@ -73,6 +73,9 @@ extern const char* const kBlasName;  // "hipBLASLt", "cuBLASLt" or "host loop"
 // version of the headers. The host loop has none, and gives zeros.
 std::array<int, 3> blas_version(const Queue& queue);
 
+// Does what the first GEMM on a device has to, and could not in a graph capture.
+void prepare_blas(const Queue& queue);
+
 // Copies a dense tensor to the host, once the queue has reached this point.
 void read_back(void* destination, const Tensor& tensor, const Queue& queue);
 

@@ -73,6 +73,8 @@ std::array<int, 3> blas_version(const Queue&) { return {}; }
 
 bool is_capturing(const Queue&) { return false; }
 
+void prepare_blas(const Queue&) {}
+
 void read_back(void* destination, const Tensor& tensor, const Queue&) {
   std::memcpy(destination, tensor.data, tensor.elements() * size_of(tensor.dtype));
 }

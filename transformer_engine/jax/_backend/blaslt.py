@@ -113,7 +113,7 @@ def _is_right(target: Target, layout: MxLayout, device: Any) -> bool:
     generator, (m, n, k), dtype = np.random.default_rng(0), TRIAL, jnp.dtype(jnp.bfloat16)
     with jax.default_device(device):
         a, b = _trial_factor(generator, m, k), _trial_factor(generator, n, k)
-        expected = jax.jit(lambda a, b: reference.gemm(target, a, b, None, dtype))(a, b)
+        expected = jax.jit(lambda a, b: reference.gemm(target, a, b, dtype))(a, b)
         try:
             found = jax.jit(lambda a, b: _call(target, layout, a, b, dtype, False))(a, b)
             return found is not None and np.allclose(*np.float32([found, expected]), 2**-7, 0)

@@ -44,7 +44,7 @@ class Call:
     def __repr__(self) -> str:
         return self.local.__name__.strip("_")
 
-    def run(self, splits: Mapping[str, Axes], *arrays: Array) -> list[Array]:
+    def run(self, splits: Mapping[str, Axes], *arrays: Array | None) -> list[Array]:
         def function(*arrays: Array) -> list[Array]:
             named = {name: array for (name, _), array in zip(self.operands, arrays)}
             results = self.local(Shard(self.target, splits), *self.static, **named)

@@ -27,6 +27,7 @@ def _product(
     a_scale_inv: Array | None = None,
     b_scale_inv: Array | None = None,
     bias: Array | None = None,
+    addend: Array | None = None,
 ) -> dict[str, Array]:
     left = Quantized(a, a_scale_inv, casts[0], depth)
     right = Quantized(b, b_scale_inv, casts[1], depth)
@@ -34,7 +35,10 @@ def _product(
         bias = bias.reshape(-1)
         if summed := shard.axes(labelled("k", left.inner)):  # one of the partial sums takes it
             bias = jnp.where(lax.axis_index(summed) == 0, bias, 0)
-    out = multiply(Gemm(shard.target, left.as_matrix(), right.as_matrix(), dtype, fast, bias))
+    if addend is not None:
+        addend = addend.reshape(math.prod(left.outer), math.prod(right.outer))
+    matrices = (left.as_matrix(), right.as_matrix())
+    out = multiply(Gemm(shard.target, *matrices, dtype, fast, bias, addend))
     return {"out": out.reshape(left.outer + right.outer)}
 
 
@@ -60,27 +64,29 @@ def product(
     b: Quantized,
     dtype: jnp.dtype,
     bias: Array | None = None,
+    addend: Array | None = None,
     fast: bool = False,
     backward: bool = False,
 ) -> Array:
-    """[*a.outer, *b.outer] in `dtype`, which `bias` has too. `fast` allows fast accumulation.
+    """[*a.outer, *b.outer] in `dtype`, which the terms have too. `fast` allows fast accumulation.
 
     An input's gradient, `backward`, is laid out by its consumer, which has the input. If XLA could
     follow a large kernel instead, FSDP's split of that would spread to the activations.
     """
     dtype = jnp.dtype(dtype)
     if a.scale_inv is None and _suits_xla(a, b, dtype, bias is not None):
-        return _plain_product(a, b, bias, dtype)
+        out = _plain_product(a, b, bias, dtype)
+        return out if addend is None else out + addend
     if a.cast.scaling >= Scaling.MX_1D:
         blaslt.mx_layout(target())  # it compiles, which it could not while XLA partitions
     m, n, k = labelled("m", a.outer), labelled("n", b.outer), labelled("k", a.inner)
-    labels, whole = {"bias": " ".join(n)}, []
-    arrays = {"bias": bias}
+    labels, whole = {"bias": " ".join(n), "addend": " ".join([*m, *n])}, []
+    arrays = {"bias": bias, "addend": addend}
     for name, x, outer in (("a", a, m), ("b", b, n)):
         arrays[name] = transposed(x.data, len(outer)) if x.flipped else x.data
         labels[name], arrays[f"{name}_scale_inv"] = " ".join([*outer, *k]), x.scale_inv
         labels[f"{name}_scale_inv"], cut = scales_labels(x.cast.scaling, outer, k)
         whole += cut
-    static, out = ((a.cast, b.cast), a.depth, dtype, fast), {"out": " ".join([*m, *n])}
+    static, out = ((a.cast, b.cast), a.depth, dtype, fast), {"out": labels["addend"]}
     loose = n if backward else ()
     return partitioned(_product, static, arrays, labels, out, whole, out, loose=loose)["out"]

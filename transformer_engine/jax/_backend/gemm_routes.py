@@ -58,8 +58,7 @@ def multiply(op: Gemm) -> Array:
 
 
 def _by_xla(op: Gemm) -> Array:
-    out = reference.gemm(op.target, op.a, op.b, op.bias, op.dtype)
-    return out if op.addend is None else out + op.addend
+    return reference.gemm(op.target, op.a, op.b, op.dtype, op.bias, op.addend)
 
 
 def _by_library(op: Gemm) -> Array:
@@ -124,7 +123,8 @@ def _pad_k(op: Gemm) -> Array:
 
 def _bias_as_addend(op: Any) -> Array:
     """Costs the same as adding it afterwards, and the product is rounded only once."""
-    return multiply(op._replace(bias=None, addend=jnp.broadcast_to(op.bias, op.sizes[:2])))
+    rows = jnp.broadcast_to(op.bias, op.sizes[:2])
+    return multiply(op._replace(bias=None, addend=rows if op.addend is None else rows + op.addend))
 
 
 def _wide_bias(op: Any) -> Array:

@@ -40,7 +40,7 @@ def _produce_shard(
     rows, columns = arrays["x"].shape[:row_axes], arrays["x"].shape[row_axes + gate :]
     flat = {
         name: array.reshape(math.prod(rows), math.prod(array.shape[row_axes:]))
-        if name in ("x", "dy")
+        if name in ("x", "dy", "residual")
         else array.reshape(-1)
         for name, array in arrays.items()
     }
@@ -99,7 +99,8 @@ def _produce(
     rows, columns = labelled("r", x.shape[:row_axes]), labelled("c", x.shape[row_axes + gate :])
     results, whole = _sink_labels(request, rows, columns)
     r, c = " ".join(rows), " ".join(columns)
-    labels = {"x": f"{r} {WHOLE * gate} {c}", "dy": f"{r} {c}", "scale": WHOLE}
+    labels = {"x": f"{r} {WHOLE * gate} {c}", "dy": f"{r} {c}", "residual": f"{r} {c}"}
+    labels["scale"] = WHOLE
     labels |= dict.fromkeys(_STATISTICS, r) | dict.fromkeys(("gamma", "beta", *_SUMS), c)
     if op.startswith("norm"):
         whole += columns
@@ -144,11 +145,11 @@ def norm_forward(
 
 
 def norm_backward(
-    dy: Array, x: Array, gamma: Array, mean: Array | None, rstd: Array, zero_centered: bool
+    dy: Array, saved: Mapping[str, Array | None], residual: Array | None, zero_centered: bool
 ) -> tuple[Array, Array, Array | None]:
-    """The gradients of x, and in float32 of gamma and beta."""
-    arrays = {"x": x, "dy": dy, "gamma": gamma, "mean": mean, "rstd": rstd}
-    sums = ("dgamma",) if mean is None else ("dgamma", "dbeta")
+    """The gradients of x, plus `residual`, and in float32 of gamma and beta."""
+    arrays = {**saved, "dy": dy, "residual": residual}
+    sums = ("dgamma",) if saved["mean"] is None else ("dgamma", "dbeta")
     _, made = _produce("norm_backward", (zero_centered,), Request(), None, arrays, sums)
     return made["out"], made["dgamma"], made.get("dbeta")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax._src import dispatch
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -45,6 +45,7 @@ def partitioned(
     must not depend on those. A label in `pinned` is split over the mesh axes given there.
     One in `follows` is split as the label given there is, if its size allows, and else not at all.
     XLA is not told that a label in `loose` is the same in the results as in the operands.
+    An array named "addend" is a term of the only result. `local` gets it if it has the whole sum.
     """
 
     def parse(text: str) -> Labels:
@@ -81,6 +82,11 @@ def _eagerly(*arrays: Array, call: Call) -> list[Array]:
 def _batch(arrays: Sequence[Array], axes: Sequence[int | None], call: Call) -> tuple[Any, Any]:
     """The new dimension comes first, and can be split like any other."""
     label = f"mapped{len(call.mapped)}"
+    size = next(x.shape[axis] for x, axis in zip(arrays, axes) if axis is not None)
+    arrays, axes = list(arrays), list(axes)
+    for i, (name, _) in enumerate(call.operands):
+        if name == "addend" and axes[i] is None:  # it keeps the result's shape
+            arrays[i], axes[i] = lax.broadcast(arrays[i], (size,)), 0
     in_axes = tuple(None if axis is None else 0 for axis in axes)
     operands = tuple(
         (name, labels if axis is None else (label, *labels))

@@ -57,12 +57,22 @@ def _partition(call: Call, mesh: Mesh, operands: Any, results: Any) -> tuple[Any
         spec = (splits.get(d.label, ()) + axes or None for d, axes in zip(dimensions, more))
         return NamedSharding(mesh, PartitionSpec(*spec))
 
+    late = [name == "addend" and bool(sums[0]) for name, _ in call.operands]
+
     def on_shards(*arrays: Array) -> list[Array]:
         # This is traced while XLA compiles, when a mesh with explicit axes may be in force.
         with jax.sharding.use_abstract_mesh(_NO_MESH):
-            return list(map(_add_up, call.run(own, *arrays), sums, scatters))
+            parts = call.run(own, *(None if skip else x for x, skip in zip(arrays, late)))
+            results = list(map(_add_up, parts, sums, scatters))
+            return [results[0] + arrays[late.index(True)]] if any(late) else results
 
-    return mesh, on_shards, list(map(sharding, outs, scatters)), tuple(map(sharding, ins))
+    made = list(map(sharding, outs, scatters))
+    return (
+        mesh,
+        on_shards,
+        made,
+        tuple(made[0] if skip else sharding(x) for x, skip in zip(ins, late)),
+    )
 
 
 def _partition_outside(call: Call, mesh: Mesh, *arrays: Any) -> tuple[Any, ...]:

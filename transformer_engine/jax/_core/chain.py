@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from .constraints import permuted
 from .dense_stage import Dense
 from .explicit import Spec, run_automatically, spec_of
 from .quantizers import Quantizers
-from .stages import AS_IS, Stage, Tap, Want, check_array
+from .stages import AS_IS, Norm, Stage, Tap, Want, check_array
 
 Outputs = tuple[Array, tuple[Array, ...]]
 
@@ -31,35 +32,38 @@ def _input_wants(stages: Sequence[Stage], training: bool) -> list[Want]:
     return wants
 
 
-def _forward(x: Array, stages: Sequence[Stage], training: bool) -> tuple[Outputs, Any]:
+def _forward(skip: bool, x: Array, stages: Any, training: bool) -> tuple[Outputs, Any]:
+    if skip:
+        stages = (*stages[:-1], replace(stages[-1], addend=x))
     first, *wants = _input_wants(stages, training)
     forms, taps, saved = ops.quantize(x, *first), [], []
     for stage, want in zip(stages, wants):
-        kept = None
         if isinstance(stage, Tap):
             taps.append(forms.plain)
         else:
             forms, kept = stage.forward(forms, want, x.dtype, training)
-        saved.append(kept)
+            saved.append(kept)
     return (forms.plain, tuple(taps)), (stages, saved)
 
 
-def _backward(residuals: Any, cotangents: Outputs) -> tuple[Array, tuple[Stage, ...]]:
-    (stages, saved), dy, taps = residuals, cotangents[0], list(cotangents[1])
-    *wants, last = [AS_IS, *(stage.wants_gradient(dy.dtype) for stage in stages)]
-    forms, grads = ops.quantize(dy, *last), []
-    for stage, kept, want in reversed([*zip(stages, saved, wants)]):
-        if isinstance(stage, Tap):
-            forms, grad = ops.quantize(forms.plain + taps.pop(), *want), stage
-        else:
-            forms, grad = stage.backward(forms, kept, want, dy.dtype)
-        grads.append(grad)
-    return forms.plain, tuple(reversed(grads))
+def _backward(skip: bool, residuals: Any, cotangents: Outputs) -> tuple[Array, tuple[Stage, ...]]:
+    (stages, saved), (dy, taps) = residuals, cotangents
+    places = [i for i, stage in enumerate(stages) if not isinstance(stage, Tap)]
+    # What reaches a stage's input by another way, and is added by that stage's own kernel.
+    extras = dict(zip((i + 1 for i in range(len(stages)) if i not in places), taps))
+    extras |= {0: dy} if skip else {}
+    *wants, last = [AS_IS, *(stages[i].wants_gradient(dy.dtype) for i in places)]
+    forms, grads = ops.quantize(dy, *last), list(stages)
+    for i, kept, want in reversed([*zip(places, saved, wants)]):
+        forms, grads[i] = stages[i].backward(forms, kept, want, dy.dtype, extras.get(i))
+    if skip:
+        grads[-1] = replace(grads[-1], addend=None)
+    return forms.plain, tuple(grads)
 
 
-@jax.custom_vjp
-def _chain(x: Array, stages: tuple[Stage, ...]) -> Outputs:
-    return _forward(x, stages, training=False)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _chain(skip: bool, x: Array, stages: tuple[Stage, ...]) -> Outputs:
+    return _forward(skip, x, stages, training=False)[0]
 
 
 _chain.defvjp(functools.partial(_forward, training=True), _backward)
@@ -85,12 +89,20 @@ def _result_specs(spec: Spec, stages: Sequence[Stage]) -> Any:
     return PartitionSpec(*spec), tuple(taps)
 
 
-def chain(x: Array, *stages: Stage) -> Outputs:
-    """Run the stages in the dtype of `x`. Returns the result, and the value at each `Tap`."""
+def chain(x: Array, *stages: Stage, skip: bool = False) -> Outputs:
+    """Run the stages in the dtype of `x`. Returns the result, and the value at each `Tap`.
+
+    With `skip`, `x` is added to the result. The first stage is then a Norm and the last a Dense.
+    """
+    assert not skip or (isinstance(stages[0], Norm) and isinstance(stages[-1], Dense))
+    assert all(
+        isinstance(b, Dense) for a, b in zip(stages, (*stages[1:], None)) if isinstance(a, Tap)
+    )
     check_array("The input", x)
     functools.reduce(lambda shape, stage: stage.output_shape(shape), stages, x.shape)
     x, stages = _varying_alike(jax.tree.map(jnp.asarray, (x, stages)))
-    return run_automatically(_chain, (x, stages), lambda: _result_specs(spec_of(x), stages))
+    run = functools.partial(_chain, skip)
+    return run_automatically(run, (x, stages), lambda: _result_specs(spec_of(x), stages))
 
 
 def _checked_axes(name: str, axes: Sequence[int], rank: int) -> list[int]:

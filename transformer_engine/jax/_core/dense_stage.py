@@ -25,6 +25,7 @@ from .stages import Shape, Stage, Want, as_dtype, check_array
 class Dense(Stage):
     """Contracts the input's last `contracted` axes with the kernel's first ones, and adds `bias`.
 
+    `addend` has the result's shape and dtype, and is added too.
     The shardings of the input and the kernel hold for their quantized forms. `output_name` is for
     the policies of `jax.checkpoint`.
     """
@@ -38,6 +39,7 @@ class Dense(Stage):
     output_sharding: NamedSharding | None = static(default=None)
     output_name: str | None = static(default=None)
     kernel_grad_dtype: Any = static(default=None)
+    addend: Array | None = None
 
     @property
     def features(self) -> Shape:
@@ -53,6 +55,7 @@ class Dense(Stage):
                 f"The input has shape {list(shape)} and the kernel {list(self.kernel.shape)}, "
                 f"expected the input to end in {list(self.kernel.shape[: self.contracted])}."
             )
+        check_array("addend", self.addend, shape[:kept] + self.features)
         return shape[:kept] + self.features
 
     def output_spec(self, spec: Spec) -> Spec:
@@ -70,7 +73,8 @@ class Dense(Stage):
     def wants_gradient(self, dtype: Any) -> Want:
         request, scale = self.quantizers.want(GRADIENT, len(self.features), True)
         summed = self.bias is not None or self.quantizers.watches(dtype)
-        return request._replace(column_sum=summed), scale
+        plain = request.plain or self.addend is not None
+        return request._replace(plain=plain, column_sum=summed), scale
 
     def forward(self, x: Forms, want: Want, dtype: Any, training: bool) -> tuple[Forms, Any]:
         quantizers, width = self.quantizers, len(self.features)
@@ -79,17 +83,19 @@ class Dense(Stage):
         w = ops.quantize(kernel, *quantizers.want(WEIGHT, width, training))
         x = forms_laid_out(x, self.input_sharding, self.contracted)
         a, b = by_rows(x, self.contracted), by_columns(w, width)
-        y = product(a, b, dtype, as_dtype(self.bias, dtype), quantizers.fast(0))
+        y = product(a, b, dtype, as_dtype(self.bias, dtype), self.addend, quantizers.fast(0))
         y = laid_out(y, self.output_sharding)
         if self.output_name is not None:
             y = checkpoint_name(y, self.output_name)
         return ops.quantize(y, *want), kept_for_backward(quantizers, x, w)
 
-    def backward(self, dy: Forms, saved: Any, want: Want, dtype: Any) -> tuple[Forms, Stage]:
+    def backward(
+        self, dy: Forms, saved: Any, want: Want, dtype: Any, extra: Array | None
+    ) -> tuple[Forms, Stage]:
         quantizers, width = self.quantizers, len(self.features)
         x, w = (restored(quantizers, forms, dtype) for forms in saved)
         factors = (by_rows(dy, width), by_rows(w, width))
-        dx = product(*factors, dtype, fast=quantizers.fast(1), backward=True)
+        dx = product(*factors, dtype, None, extra, quantizers.fast(1), backward=True)
         # A float32 master weight gets its gradient unrounded.
         grad_dtype = self.kernel_grad_dtype or self.kernel.dtype
         summed_as = jnp.float32 if grad_dtype == jnp.float32 else dtype
@@ -101,6 +107,7 @@ class Dense(Stage):
             self,
             kernel=laid_out(dw.astype(grad_dtype), self.kernel_sharding),
             bias=None if self.bias is None else dy.column_sum.astype(self.bias.dtype),
+            addend=None if self.addend is None else dy.plain,
             quantizers=quantizers.cotangent((x.amax, w.amax, dy.amax)),
         )
         return ops.quantize(dx, *want), grads

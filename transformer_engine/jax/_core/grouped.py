@@ -45,7 +45,9 @@ class _GroupedDense(Stage):
         w = w._replace(amax=None if w.amax is None else w.amax.max(0))
         return ops.quantize(y, *want), kept_for_backward(quantizers, x, w, x.columnwise is None)
 
-    def backward(self, dy: Forms, saved: Any, want: Want, dtype: Any) -> tuple[Forms, Stage]:
+    def backward(
+        self, dy: Forms, saved: Any, want: Want, dtype: Any, extra: Array | None
+    ) -> tuple[Forms, Stage]:
         quantizers, (x, w) = self.quantizers, saved
         amaxes = (x.amax, w.amax, dy.amax)
         x = restored(quantizers, x, dtype)

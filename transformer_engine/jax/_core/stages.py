@@ -56,8 +56,10 @@ class Stage:
         """The output, and what `backward` needs."""
         raise NotImplementedError
 
-    def backward(self, dy: Forms, saved: Any, want: Want, dtype: Any) -> tuple[Forms, Stage]:
-        """The cotangents of the input and of the stage."""
+    def backward(
+        self, dy: Forms, saved: Any, want: Want, dtype: Any, extra: Array | None
+    ) -> tuple[Forms, Stage]:
+        """The cotangents of the input and of the stage. Norm and Dense add `extra` to the first."""
         raise NotImplementedError
 
 
@@ -88,12 +90,15 @@ class Norm(Stage):
         gamma, beta = self.gamma.astype(dtype), as_dtype(self.beta, dtype)
         options, fused = (float(self.eps), bool(self.zero_centered_gamma)), want[0].depth == 1
         y, mean, rstd = ops.norm_forward(x.plain, gamma, beta, options, *(want if fused else AS_IS))
-        return y if fused else ops.quantize(y.plain, *want), (x.plain, gamma, mean, rstd)
+        saved = {"x": x.plain, "gamma": gamma, "mean": mean, "rstd": rstd}
+        return y if fused else ops.quantize(y.plain, *want), saved
 
-    def backward(self, dy: Forms, saved: Any, want: Want, dtype: Any) -> tuple[Forms, Stage]:
-        x, gamma, mean, rstd = saved
-        zero_centered = bool(self.zero_centered_gamma)
-        dx, dgamma, dbeta = ops.norm_backward(dy.plain, x, gamma, mean, rstd, zero_centered)
+    def backward(
+        self, dy: Forms, saved: Any, want: Want, dtype: Any, extra: Array | None
+    ) -> tuple[Forms, Stage]:
+        dx, dgamma, dbeta = ops.norm_backward(
+            dy.plain, saved, extra, bool(self.zero_centered_gamma)
+        )
         dbeta = None if self.beta is None else as_dtype(dbeta, self.beta.dtype)
         grads = replace(self, gamma=dgamma.astype(self.gamma.dtype), beta=dbeta)
         return ops.quantize(dx, *want), grads
@@ -121,7 +126,9 @@ class Activate(Stage):
         y = _produced(lambda *w: ops.activation_forward(x.plain, self.function, *w), 1, want)
         return y, x.plain
 
-    def backward(self, dy: Forms, saved: Any, want: Want, dtype: Any) -> tuple[Forms, Stage]:
+    def backward(
+        self, dy: Forms, saved: Any, want: Want, dtype: Any, extra: Array | None
+    ) -> tuple[Forms, Stage]:
         operands = (dy.plain, saved, self.function)
         return _produced(lambda *w: ops.activation_backward(*operands, *w), 2, want), self
 
@@ -129,4 +136,4 @@ class Activate(Stage):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Tap(Stage):
-    """The chain also returns the unquantized value at this point."""
+    """The chain also returns the unquantized input of the Dense that follows."""

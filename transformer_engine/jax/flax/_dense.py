@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -75,14 +76,14 @@ class DenseGeneral(TransformerEngineBase):
     quantization_checkpoint_name: str | None = None
 
     @nn.compact
-    def __call__(self, inputs: jax.Array) -> jax.Array:
+    def __call__(self, inputs: jax.Array, *, _addend: jax.Array | None = None) -> jax.Array:
         x = floating("inputs", inputs)
         axes = contracted_axes(self.axis, x)
         last = tuple(range(x.ndim - len(axes), x.ndim))
         axes_field = "input_axes" if axes == last else None
         if axes != last:
             x = jnp.moveaxis(laid_out(self, "input_axes", x), axes, last)
-        y, _ = chain(x, _own_product(self, x, len(axes), axes_field))
+        y, _ = chain(x, replace(_own_product(self, x, len(axes), axes_field), addend=_addend))
         return _with_low_rank(self, y, x, len(axes), axes_field)
 
 

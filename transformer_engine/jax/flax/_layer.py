@@ -147,6 +147,15 @@ class TransformerLayer(nn.Module):
             raise ValueError(
                 f"max_decode_length is {max_decode_length}, but the cache's is {length}."
             )
+        # With nothing between a branch and its sum, its last product adds the residual stream.
+        dropped = any(drops(self, rate, deterministic) for rate in ("hidden_dropout", "drop_path"))
+        watched = self.is_mutable_collection("intermediates")  # a branch's own result is wanted
+        skip = not (dropped or watched or self.apply_residual_connection_post_layernorm)
+
+        def join(x: jax.Array, branch: tuple[jax.Array, Any], droppable: bool) -> jax.Array:
+            total = branch[0] if skip else self._add(x, *branch, deterministic, droppable)
+            return self._residual_layout(total)
+
         branch = self._attention(
             name,
             input_layernorm=not self.output_layernorm,
@@ -162,15 +171,21 @@ class TransformerLayer(nn.Module):
             deterministic=deterministic,
             score_mod_tensors=score_mod_tensors,
             score_mod_bprop_tensors=score_mod_bprop_tensors,
+            _skip=skip,
         )
-        x = self._add(x, *branch, deterministic, True)
+        x = join(x, branch, True)
         if encoded is not None:
             cross = self._attention("encoder_decoder_attention", attn_mask_type="padding")
             branch = cross(
-                x, encoded, encoder_decoder_mask, deterministic=deterministic, _start=start
+                x,
+                encoded,
+                encoder_decoder_mask,
+                deterministic=deterministic,
+                _start=start,
+                _skip=skip,
             )
-            x = self._add(x, *branch, deterministic, False)
-        x = self._add(x, *self._mlp()(x, deterministic), deterministic, True)
+            x = join(x, branch, False)
+        x = join(x, self._mlp()(x, deterministic, _skip=skip), True)
         if self.output_layernorm:
             own: Any = {"bias_axes": (axes.W_NO_SHARD_AXES,), "name": "output_layernorm"}
             x = LayerNorm(dtype=self.dtype, **own, **norm_fields(self))(x)
@@ -267,4 +282,4 @@ class TransformerLayer(nn.Module):
             within_example = (0, 2) if self.transpose_batch_sequence else (1, 2)
             y = dropout(y, self.drop_path, within_example, "drop_path", rng)
         residual = normed if self.apply_residual_connection_post_layernorm else x
-        return self._residual_layout(y + residual)
+        return y + residual

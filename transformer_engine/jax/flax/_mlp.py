@@ -97,7 +97,7 @@ class LayerNormMLP(TransformerEngineBase):
 
     @nn.compact
     def __call__(
-        self, inputs: jax.Array, deterministic: bool = False
+        self, inputs: jax.Array, deterministic: bool = False, *, _skip: bool = False
     ) -> tuple[jax.Array, jax.Array | None]:
         check_size("intermediate_dim", self.intermediate_dim)
         names = _ordered(self.activations)
@@ -113,7 +113,7 @@ class LayerNormMLP(TransformerEngineBase):
         if fused and joined and self.intermediate_dropout_rate < 1e-3:
             up, down = _with_gradient_scale(up, down), _with_gradient_scale(down, up)
         if fused and not dropping and not self.enable_low_rank_adaptation:
-            y, taps = chain(x, *norm, up, fused, down)
+            y, taps = chain(x, *norm, up, fused, down, skip=_skip)
             return y, (taps[0] if taps else x) if self.return_layernorm_output else None
 
         wide, taps = chain(x, *norm, up)
@@ -125,7 +125,7 @@ class LayerNormMLP(TransformerEngineBase):
             rate, dims = self.intermediate_dropout_rate, self.intermediate_hidden_dropout_dims
             rng = self.intermediate_dropout_rng_name
             active = dropout(active, rate, dims, "intermediate_hidden_dropout_dims", rng)
-        y, _ = chain(active, down)
+        y, _ = chain(active, replace(down, addend=x if _skip else None))
         if self.enable_low_rank_adaptation:
             y += low_rank_update(self, "wo_", active, "dot_2_input_axes", hidden, init)
         return y, normed if self.return_layernorm_output else None

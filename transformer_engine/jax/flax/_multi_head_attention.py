@@ -105,6 +105,7 @@ class MultiHeadAttention(nn.Module):
         score_mod_tensors: Mapping[str, Any] | None = None,
         score_mod_bprop_tensors: Mapping[str, Any] | None = None,
         _start: jax.Array | None = None,
+        _skip: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
         """Return the result, shaped like `inputs_q`, and the norm's result or None.
 
@@ -140,7 +141,7 @@ class MultiHeadAttention(nn.Module):
             score_mod_tensors=score_mod_tensors,
             score_mod_bprop_tensors=score_mod_bprop_tensors,
         )
-        out = checkpoint_name(self._merge(mixed, x.shape[-1]), "out_proj")
+        out = checkpoint_name(self._merge(mixed, x.shape[-1], x if _skip else None), "out_proj")
         return cache.unless_full(out) if cache else out, normed
 
     @property
@@ -239,7 +240,7 @@ class MultiHeadAttention(nn.Module):
         )
 
     @nn.nowrap
-    def _merge(self, mixed: jax.Array, hidden: int) -> jax.Array:
+    def _merge(self, mixed: jax.Array, hidden: int, addend: jax.Array | None) -> jax.Array:
         return DenseGeneral(
             hidden,
             kernel_init=self.kernel_init or _NORMAL,
@@ -248,7 +249,7 @@ class MultiHeadAttention(nn.Module):
             input_axes=(*token_axes(self, False), axes.HIDDEN_TP_AXES),
             name="out",
             **linear_fields(self, "output_proj"),
-        )(mixed.reshape(*mixed.shape[:2], self.num_attention_heads * self.head_dim))
+        )(mixed.reshape(*mixed.shape[:2], self.num_attention_heads * self.head_dim), _addend=addend)
 
     @nn.nowrap
     def _rotate(self, x: jax.Array, start: jax.Array | None) -> jax.Array:

@@ -32,15 +32,18 @@ def widener(target: Target, *casts: Cast) -> Widen:
     return widen
 
 
-def gemm(target: Target, a: Quantized, b: Quantized, bias: Array | None, dtype: jnp.dtype) -> Array:
-    """a[m, k] @ b[n, k].T + bias."""
+def gemm(
+    target: Target, a: Quantized, b: Quantized, dtype: jnp.dtype, *terms: Array | None
+) -> Array:
+    """a[m, k] @ b[n, k].T, plus terms that are [n] or [m, n]."""
     (left, a_scale), (right, b_scale) = map(widener(target, a.cast, b.cast), (a, b))
     # Unquantized products follow `jax.default_matmul_precision`.
     precision = None if a.scale_inv is None else lax.Precision.HIGHEST
     product = jnp.matmul(left, right.T, precision=precision, preferred_element_type=_F32)
     if a_scale is not None:
         product *= a_scale[0] * b_scale[0]
-    return (product if bias is None else product + bias.astype(_F32)[None]).astype(dtype)
+    given = (jnp.atleast_2d(term).astype(_F32) for term in terms if term is not None)
+    return sum(given, product).astype(dtype)
 
 
 def grouped_gemm(target: Target, a: Quantized, b: Quantized, bounds: Array) -> Array:
@@ -54,10 +57,10 @@ def grouped_gemm(target: Target, a: Quantized, b: Quantized, bounds: Array) -> A
 
     def over_rows(own: Array) -> Array:
         left, right = (replace(x, data=jnp.where(own[None], x.data, 0)) for x in (a, b))
-        return gemm(target, left, right, None, _F32)
+        return gemm(target, left, right, _F32)
 
     def fill_rows(out: Array, group: tuple[Array, Quantized]) -> tuple[Array, None]:
-        return jnp.where(group[0][:, None], gemm(target, a, group[1], None, _F32), out), None
+        return jnp.where(group[0][:, None], gemm(target, a, group[1], _F32), out), None
 
     if not stacked:
         return lax.map(over_rows, members)

@@ -68,6 +68,7 @@ def norm_backward(
     gamma: Array,
     rstd: Array,
     mean: Array | None = None,
+    residual: Array | None = None,
 ) -> Results:
     rows, grad = x.astype(_F32), dy.astype(_F32)
     x_hat = (rows if mean is None else rows - mean[:, None]) * rstd[:, None]
@@ -76,7 +77,8 @@ def norm_backward(
     if mean is not None:
         dx -= g.mean(1, keepdims=True)
     sums = {"dgamma": (grad * x_hat).sum(0), "dbeta": grad.sum(0)}
-    return sums | _fill(sink, dx * rstd[:, None], x.dtype)
+    dx *= rstd[:, None]
+    return sums | _fill(sink, dx if residual is None else dx + residual.astype(_F32), x.dtype)
 
 
 _FUNCTIONS = {
