@@ -201,7 +201,8 @@ def _expected(case, leaves, mask, queries, keys, kept):
     return out, torch.stack(options["largest"]).amax(0)
 
 
-def check(case):
+def check(case, twice=False):
+    """With `twice`, the gradients are those that can be differentiated again."""
     torch.manual_seed(case.seed)
     pick = random.Random(case.seed)
     queries, keys = (Side(case, length, pick) for length in case.lengths)
@@ -224,7 +225,8 @@ def check(case):
     with mock.patch.dict("os.environ", variables), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "attention_mask is not causal")
         out, largest = attend(*operands)
-        got = [out, *torch.autograd.grad(out, list(leaves.values()), cotangent.to(DEVICE))]
+        inputs = list(leaves.values())
+        got = [out, *torch.autograd.grad(out, inputs, cotangent.to(DEVICE), create_graph=twice)]
         kept = _kept(case, attend, *operands, queries, keys) if case.dropout else None
     wide = dict(zip(leaves, exact(*leaves.values())))
     want, want_largest = _expected(case, wide, call.get("attention_mask"), queries, keys, kept)

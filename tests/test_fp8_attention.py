@@ -118,6 +118,12 @@ def test_a_recomputation_runs_as_its_first_pass_did(reentrant, backend):
     assert all(map(torch.equal, recomputed, gradients(copy.deepcopy(module))))
 
 
+def test_second_derivatives_are_refused():
+    qkv = operands(1, 8)
+    with only_triton(), fp8(), pytest.raises(NotImplementedError, match="fp8_dpa"):
+        torch.autograd.grad(attention()(*qkv).sum(), qkv, create_graph=True)
+
+
 def test_quantized_inputs_and_output():
     qkv, quantize = operands(1, S), te.Float8CurrentScalingQuantizer(te.DType.kFloat8E4M3, DEVICE)
     with fp8():

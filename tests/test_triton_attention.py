@@ -1,7 +1,9 @@
 """Our flash kernels, through DotProductAttention. ATTENTION_MIXES sets the size of the sweep."""
 
+import functools
 import math
 import os
+import pickle
 
 import pytest
 import torch
@@ -96,6 +98,16 @@ def test_decoding_shares_the_keys_among_programs(layout, monkeypatch):
     assert parts[-1] == 4
 
 
+def test_decoding_after_padding_on_the_left(monkeypatch):
+    monkeypatch.setattr(te.attention._triton, "_LEAST_PART", 32)
+    module = attention(attn_mask_type="padding", attention_type="cross")
+    q, (_, k, v) = operands(1, 3)[0], operands(1, 200)
+    masks = [torch.arange(n, device=DEVICE).view(1, 1, 1, n) < 1 for n in (3, 200)]
+    want = module(q, k, v, masks)
+    with torch.no_grad():
+        torch.testing.assert_close(module(q, k, v, masks), want, rtol=1e-3, atol=1e-3)
+
+
 def test_a_window_does_not_read_hidden_tiles():
     q, k, v = operands(1, 400)
     spoiled = [
@@ -186,6 +198,40 @@ def test_second_derivatives(bias_type):
     assert_same_function(got, (q, k, added), want, wide)
 
 
+@pytest.mark.parametrize(
+    ("layout", "padding"), [("thd", "holes"), ("sbhd", "holes"), ("bshd", "offsets")]
+)
+def test_gradients_with_a_graph_drop_the_same_weights(layout, padding):
+    options = {"layout": layout, "padding": padding, "dropout": 0.5, "lengths": (20, 14)}
+    check(draw(3, **PLAIN | options | {"softmax_type": "learnable"}), twice=True)
+
+
+def test_batched_gradients():
+    q, k, v = operands(1, 2, dtype=torch.float32)
+    plain, batched = (
+        torch.autograd.functional.jacobian(
+            lambda x: attention()(q, k, x)[0, 1, :2], v, vectorize=on
+        )
+        for on in (False, True)
+    )
+    torch.testing.assert_close(batched, plain)
+
+
+def test_loose_arguments():
+    """A length that is a tensor, a mask from an evaluation, strided sinks and an older pickle."""
+    qkv, offsets, module = operands(20), integers(0, 5, 20), attention(softmax_type="learnable")
+    module.softmax_offset.data = torch.randn(H, device=DEVICE)
+    mask = torch.rand(1, 1, 20, 20, device=DEVICE) < 0.3
+    call = {"qkv_format": "thd", "cu_seqlens_q": offsets, "attn_mask_type": "padding"}
+    want = results(lambda *x: module(*x, mask, **call), *qkv)
+    module.softmax_offset.data = module.softmax_offset.data.repeat_interleave(2)[::2]
+    with torch.inference_mode():
+        mask = mask.clone()
+    del module._fp8
+    module, call["max_seqlen_q"] = pickle.loads(pickle.dumps(module)), offsets.diff().max()
+    assert_equal(results(lambda *x: module(*x, mask, **call), *qkv), want)
+
+
 def test_torch_func_is_left_to_others():
     q, k, v = (x.detach() for x in operands(1, 12))
     with pytest.raises(RuntimeError, match=r"triton: it has no rules for torch\.func"):
@@ -251,6 +297,7 @@ def test_tiles_that_do_not_fit_are_made_smaller(monkeypatch):
 @on_a_gpu
 def test_a_graph_replays_with_new_offsets_and_new_dropout():
     module = attention(qkv_format="thd", attn_mask_type="padding_causal", attention_dropout=0.3)
+    module = functools.partial(module, core_attention_bias_type="alibi")
     offsets, graph = integers(0, 100, 300), torch.cuda.CUDAGraph()
 
     def step():

@@ -204,6 +204,12 @@ def test_gemm_on_an_h100(family, instruction):
     assert compiled.metadata.shared <= arch.lds_kib << 10
 
 
+def test_fp8_attention_with_a_narrow_head_on_an_h100():
+    arch = ARCHS["sm_90"]
+    (launch,) = attention_launches(arch, sizes=(8, 8), extras=("fp8",))
+    assert "e4m3.e4m3" in compile_for(arch, launch).asm["ptx"]
+
+
 def test_the_cases_reach_every_variant_and_tile():
     cases = list(gemm_cases())
     assert {case[1:3] for case in cases} == {(f, v) for f in GEMMS for v in GEMMS[f]}

@@ -74,6 +74,11 @@ def results(run: Run, names: list[str], jobs: int) -> Generator[Result, None, No
     stop = threading.Event()
 
     def work(mine: Run) -> None:
+        if mine is not run:
+            try:
+                mine.prepare()
+            except Failure:  # the card may take one process only, or be short of memory
+                return mine.child.close()
         for task in iter(tasks.get, []):
             for name in itertools.takewhile(lambda _: not stop.is_set(), task):
                 try:

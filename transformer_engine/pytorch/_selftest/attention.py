@@ -91,7 +91,7 @@ def _request(case: Case, q: Tensor, bias: Tensor | None) -> Request:
         totals = [0, *itertools.accumulate(_LENGTHS)]
         offsets, longest = torch.tensor(totals, dtype=torch.int32, device=q.device), max(_LENGTHS)
     if case.bias == "alibi":
-        slopes = torch.tensor(alibi_slopes(_HEADS), device=q.device)
+        slopes = alibi_slopes(_HEADS, q.device)
     request = Request(
         qkv_format=case.qkv_format,
         left=case.window[0],

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._dense import Result
-from ._request import Extent, Request, check_mask, make_request, mask_type_of
+from ._request import Extent, Request, check_mask, length_of, make_request, mask_type_of
 from ._sequences import check_indices, free_to_read
 from ._step import is_capturing, may_be_replayed
 from .inference import InferenceParams
@@ -40,7 +40,7 @@ class StepQueries:
         self.padding: Tensor | None = None  # bool [b, s], if a mask says where the tokens are
         self.rows, self.widest = extent.batch or 0, extent.queries
         if extent.batch is None:
-            self._size_packed(options["max_seqlen_q"])
+            self._size_packed(length_of("max_seqlen_q", options["max_seqlen_q"]))
         self._check_offsets(options)
         self.offsets = params.cu_seqlens_q[: self.rows + 1]
 

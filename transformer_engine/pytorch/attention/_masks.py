@@ -18,7 +18,7 @@ class Hidden(NamedTuple):
     scores: Tensor | None  # broadcasts to [b, h, sq, skv]
 
 
-def _places(padding: Tensor | None, x: Tensor, from_end: bool) -> Tensor:
+def token_places(padding: Tensor | None, x: Tensor, from_end: bool) -> Tensor:
     """[b or 1, s]: each token's place among the real ones, so padding can be on either side."""
     if padding is None:
         first = -x.shape[2] if from_end else 0
@@ -29,8 +29,8 @@ def _places(padding: Tensor | None, x: Tensor, from_end: bool) -> Tensor:
 
 def places(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> tuple[Tensor, Tensor]:
     """Return [b or 1, 1, sq, 1] and [b or 1, 1, 1, skv], which are equal on the diagonal."""
-    queries = _places(hidden.queries, q, request.bottom_right)
-    keys = _places(hidden.keys, k, request.bottom_right)
+    queries = token_places(hidden.queries, q, request.bottom_right)
+    keys = token_places(hidden.keys, k, request.bottom_right)
     return queries[:, None, :, None], keys[:, None, None, :]
 
 
@@ -53,10 +53,12 @@ def hidden_scores(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> Ten
     return mask
 
 
-def alibi_slopes(heads: int) -> list[float]:
-    """The slopes of "Train Short, Test Long" (Press et al., 2021)."""
+def alibi_slopes(heads: int, device: torch.device) -> Tensor:
+    """Those of "Train Short, Test Long" (Press et al., 2021). A copy from the host would wait."""
     whole = 1
     while whole * 2 <= heads:
         whole *= 2
-    steps = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(heads - whole)]
-    return [2.0 ** (-8.0 * step / whole) for step in steps]
+    steps = torch.arange(1, heads + 1, dtype=torch.float32, device=device)
+    if whole < heads:
+        steps = torch.where(steps > whole, steps - (whole + 0.5), steps)
+    return torch.exp2(steps * (-8 / whole))

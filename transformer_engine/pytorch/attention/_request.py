@@ -6,10 +6,11 @@ The check needs sizes and no operands, so a module can make it before its first 
 from __future__ import annotations
 
 import math
+import operator
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -162,6 +163,16 @@ def warn(message: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
+def length_of(name: str, value: Any) -> int | None:
+    """Callers also give a NumPy integer, or a tensor such as `offsets.diff().max()`."""
+    if value is None or isinstance(value, (int, torch.SymInt)):
+        return cast("int | None", value)
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, expected an integer") from None
+
+
 def make_request(
     extent: Extent,
     *,
@@ -186,8 +197,8 @@ def make_request(
     _refuse_unimplemented(thd_attention_policies, thd_attention_policy_dispatch)
     check_softcap(softcap)
     mask_type = mask_type_of("attn_mask_type", attn_mask_type)
-    queries = Side(cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
-    keys = Side(cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
+    queries = Side(cu_seqlens_q, cu_seqlens_q_padded, length_of("max_seqlen_q", max_seqlen_q))
+    keys = Side(cu_seqlens_kv, cu_seqlens_kv_padded, length_of("max_seqlen_kv", max_seqlen_kv))
     left, right, bottom_right = _band(mask_type, window_size, bottom_right_diagonal)
     request = Request(
         extent.qkv_format,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.autograd import forward_ad
 from .._backend import report
 from .._backend.flash.ops import FEW_QUERIES, why_absent
 from .._tracing import assume_constant
-from . import _fp8, _unfused
+from . import _fp8
 from ._dense import Result
 from ._request import Request, Side, wants_determinism
 from ._triton_function import Call, FlashAttention
@@ -68,7 +67,7 @@ def _with_four_dimensions(x: Tensor | None) -> Tensor | None:
     return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
 
 
-def _seeds(q: Tensor, qkv_format: str) -> Tensor:
+def _seeds(q: Tensor) -> Tensor:
     """One for each row of scores. From PyTorch's generator, they replay as its own dropout does."""
     rows = q.numel() // q.shape[-1]
     return torch.randint(-(1 << 31), (1 << 31) - 1, (rows,), dtype=torch.int32, device=q.device)
@@ -77,6 +76,8 @@ def _seeds(q: Tensor, qkv_format: str) -> Tensor:
 def _key_parts(k: Tensor, request: Request, longest: tuple[int, int], sequences: int) -> int:
     """In decoding, one program for each sequence and key head would leave most of a card idle."""
     if longest[0] > FEW_QUERIES or request.dropout > 0 or request.bias is not None:
+        return 1
+    if request.queries.padding is not None:  # the parts' sums go by place, and their outputs do not
         return 1
     parts = 1
     for more in (4, 16):  # few choices, as each is a kernel to compile
@@ -88,22 +89,6 @@ def _key_parts(k: Tensor, request: Request, longest: tuple[int, int], sequences:
 def _sequences(q: Tensor, request: Request) -> int:
     offsets = request.queries.offsets
     return q.shape[request.qkv_format.find("b")] if offsets is None else offsets.shape[0] - 1
-
-
-def _as_unfused(request: Request) -> Any:
-    """For second derivatives. It keeps no large tensor, since a checkpoint could not free that."""
-    if request.dropout > 0 or request.fp8 or torch.compiler.is_compiling():
-        return None
-    bare = replace(request, bias=None, slopes=None, sinks=None, hidden=None)
-
-    def attend(
-        q: Tensor, k: Tensor, v: Tensor, bias: Any, slopes: Any, sinks: Any, hidden: Any
-    ) -> Tensor:
-        slopes = None if slopes is None else slopes[:, :, 0, 0]
-        whole = replace(bare, bias=bias, slopes=slopes, sinks=sinks, hidden=hidden)
-        return _unfused.run(q, k, v, whole)[0]
-
-    return attend
 
 
 def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
@@ -128,7 +113,6 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     trains = torch.is_grad_enabled() and any(trained)
     parts = 1 if trains else _key_parts(k, request, longest, _sequences(q, request))
     flags = (bool(same_sides), request.max_logit, wants_determinism(), request.fp8, parts)
-    unfused = _as_unfused(request) if trains or request.bias is not None else None
     slopes = None if request.slopes is None else request.slopes[..., None, None]
     tensors: list[Any] = [
         k,
@@ -138,13 +122,13 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
         request.sinks,
         keys.pages,
         _with_four_dimensions(request.hidden),
-        _seeds(q, layout) if request.dropout > 0 else None,
+        _seeds(q) if request.dropout > 0 else None,
         *_bounds(queries, layout),
         *([None] * 3 if same_sides else _bounds(keys, layout)),
     ]
     if torch.compiler.is_compiling():  # which refuses a tensor that is passed twice
         tensors = [None if x is None else x.view_as(x) for x in tensors]
-    out, largest = FlashAttention.apply(
-        Call(layout, longest, options, *flags, unfused), q, *tensors
-    )
+    elif torch.is_grad_enabled():  # such as a mask from an evaluation, which cannot be saved
+        tensors = [x.clone() if x is not None and x.is_inference() else x for x in tensors]
+    out, largest = FlashAttention.apply(Call(layout, longest, options, *flags), q, *tensors)
     return out.flatten(-2).to(dtype), None if largest is None else largest.to(dtype)

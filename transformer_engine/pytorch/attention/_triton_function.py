@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._backend.flash.ops import Problem, flash_ops
-from . import _fp8
+from . import _fp8, _triton_twice
 
 _ENOUGH_KEYS = 1 << 16  # over all heads and sequences, to fill a card
 
@@ -26,7 +25,6 @@ class Call(NamedTuple):
     deterministic: bool
     fp8: bool
     key_parts: int  # that are attended to side by side; 1 if a backward pass may follow
-    unfused: Any  # the same function of q, k, v, bias, slopes, sinks and hidden; or None
 
     def problem(self, *tensors: Any) -> Problem:
         sizes: Any = (self.qkv_format, self.longest[0])
@@ -111,7 +109,8 @@ class FlashAttention(torch.autograd.Function):
         operands = stored = (q, k, v)
         if call.fp8:
             # Matrix instructions want V by columns, whose loads are only aligned in whole rows.
-            ctx.by_columns = call.qkv_format if keys[1] is None and bounds[5] is None else None
+            whole = keys[1] is None and call.qkv_format != "thd"
+            ctx.by_columns = call.qkv_format if whole else None
             stored, scales, operands = _fp8.quantize(q, k, v, ctx.by_columns)
             ctx.shapes = (q.shape, k.shape, v.shape)
         problem = call.problem(*operands, *tensors)
@@ -134,35 +133,42 @@ class FlashAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        with_graph = torch.is_grad_enabled() and ctx.call.unfused is not None
-        return None, *(_differentiable if with_graph else _gradients)(ctx, dout), *(None,) * 9
+        call, saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:7]
+        operands, rest = saved[:3], saved[6:10]
+        if call.fp8:  # the gradient of what was computed, so that the weights still sum to 1
+            operands = _fp8.dequantize(operands, saved[3:6], ctx.shapes, ctx.by_columns, dout.dtype)
+        problem = call.problem(*operands, *saved[10:])
+        if not _is_beyond_the_kernels(dout):
+            return None, *_gradients(call, problem, needs, dout, *rest), *(None,) * 9
+        if call.fp8:
+            raise NotImplementedError(
+                "FP8 attention has no second or batched gradients; turn off fp8_dpa and fp8_mha"
+            )
+        found = _triton_twice.gradients(problem, call.longest[1], rest[3], dout, needs)
+        return None, *found, *(None,) * 9
 
 
-def _differentiable(ctx: Any, dout: Tensor) -> list[Tensor | None]:
-    """Gradients that have gradients, for `create_graph`."""
-    saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:7]
-    inputs = [x if x is None else x.view_as(x) for x in (*saved[:3], *saved[15:17], saved[9])]
-    out = ctx.call.unfused(*inputs, saved[17])
-    wanted = [x for x, needed in zip(inputs, needs) if needed]
-    found = iter(torch.autograd.grad(out, wanted, dout.flatten(-2), create_graph=True))
-    return [next(found) if needed else None for needed in needs]
+def _is_beyond_the_kernels(dout: Tensor) -> bool:
+    """Under `create_graph` or `is_grads_batched`."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(dout)
 
 
-@once_differentiable
-def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    call, saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
-    (q, k, v), (out, log_sums, peaks, sinks) = saved[:3], saved[6:10]
-    if call.fp8:  # the gradient of what was computed, so that the weights still sum to 1
-        q, k, v = _fp8.dequantize(saved[:3], saved[3:6], ctx.shapes, ctx.by_columns, out.dtype)
-    problem = call.problem(q, k, v, *saved[10:])
-    ragged = any(table is not None for table in saved[10:14])
+def _gradients(
+    call: Call, problem: Problem, needs: Any, dout: Tensor, out: Tensor, log_sums: Tensor,
+    peaks: Any, sinks: Any,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    """Of q, k, v, the bias, the slopes and the sinks."""
+    q, k, v = problem[:3]
+    ragged = any(table is not None for table in problem[3:7])
 
     dq, dk, dv = _room(q, q.shape, ragged), None, None
-    if needs[2] or needs[3]:
+    if needs[1] or needs[2]:
         parts = _parts(problem)
         dtype = None if parts == k.shape[-2] else torch.float32
         dk, dv = (_room(x, (*x.shape[:-2], parts, x.shape[-1]), ragged, dtype) for x in (k, v))
-    wanted = problem.bias if needs[4] else problem.slopes if needs[5] else None
+    wanted = problem.bias if needs[3] else problem.slopes if needs[4] else None
     dbias = _bias_gradients(call, problem, wanted)
     deltas = _room(log_sums, log_sums.shape, sinks is not None)
     given = (dout, out, log_sums, peaks, call.deterministic)
@@ -173,6 +179,6 @@ def _gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     added: list[Tensor | None] = [None, None]
     for room in dbias:
         if room is not None and wanted is not None:
-            added[0 if needs[4] else 1] = room.sum_to_size(wanted.shape).to(wanted.dtype)
-    dsinks = _sink_gradient(sinks, log_sums, peaks, deltas) if needs[6] else None
+            added[0 if needs[3] else 1] = room.sum_to_size(wanted.shape).to(wanted.dtype)
+    dsinks = _sink_gradient(sinks, log_sums, peaks, deltas) if needs[5] else None
     return dq, dk, dv, *added, dsinks

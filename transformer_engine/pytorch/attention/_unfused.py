@@ -24,10 +24,13 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     if not torch.compiler.is_compiling():
         report.note("attention", "unfused")
     with without_autocast(q):
-        return run_dense(_kernel, q, k, v, request)
+        return run_dense(kernel, q, k, v, request)
 
 
-def _kernel(q: Tensor, k: Tensor, v: Tensor, request: Request, hidden: Hidden) -> Result:
+def kernel(
+    q: Tensor, k: Tensor, v: Tensor, request: Request, hidden: Hidden, factors: Tensor | None = None
+) -> Result:
+    """`factors` multiply the weights, as a dropout that has been drawn already."""
     largest = None
     if request.fp8:
         q, k, v = _fp8.rounded(q), _fp8.rounded(k), _fp8.rounded(v)
@@ -38,6 +41,8 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, request: Request, hidden: Hidden) -
         scores = scores if mask is None else scores.masked_fill(mask, -math.inf)
         weights = _softmax(scores, request.sinks)
         largest = _largest(scores.detach()).to(q.dtype) if request.max_logit else None
+    if factors is not None:
+        weights = weights * factors
     if request.dropout > 0:
         weights = torch.nn.functional.dropout(weights, request.dropout)
     return _grouped_matmul(weights, v.float()).to(q.dtype), largest

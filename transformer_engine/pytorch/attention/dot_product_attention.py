@@ -127,6 +127,9 @@ class DotProductAttention(StatelessModule):
         self._masks_are_causal: bool | None = None
         self._fp8 = _fp8.Switch()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_fp8": _fp8.Switch(), **state})  # which a whole pickle may lack
+
     def reset_parameters(self) -> None:
         """Set `softmax_offset`, if there is one, to zero."""
         if self.softmax_offset is not None:
@@ -276,8 +279,7 @@ class DotProductAttention(StatelessModule):
             if self.tp_group is None:
                 raise ValueError("ALiBi with tp_size > 1 needs tp_group or alibi_slopes")
             first = torch.distributed.get_rank(self.tp_group) * extent.heads
-        slopes = default_slopes(self.num_attention_heads)[first : first + extent.heads]
-        return torch.tensor(slopes, dtype=torch.float32, device=extent.device)
+        return default_slopes(self.num_attention_heads, extent.device)[first : first + extent.heads]
 
     def _repeats_causality(self, mask: Tensor, request: Request, extent: Extent) -> bool:
         """Whether `mask` adds nothing to a causal type, as with Megatron, which passes both."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.runtime import driver
 from triton.runtime.errors import OutOfResources
 
 from ....common._arch import Arch
@@ -21,8 +22,6 @@ from .ops import FEW_QUERIES, Problem
 from .scores import Grid, Rule
 from .tiles import Side, View, order_kernel, spans_kernel
 
-__all__ = ["backward", "forward", "order", "run", "spans", "why_not_on"]
-
 _NO_LIMIT = 1 << 30
 _NEAR = (1 << 31) // 512  # the longest stride whose offsets within a tile fit in 32 bits
 _ = tl.constexpr
@@ -32,7 +31,7 @@ def _strides(x: Tensor) -> list[int]:
     return [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride())]
 
 
-def _view(x: Tensor | None, layout: str) -> Any:
+def _view(x: Tensor | None, layout: str, least_width: int = 1) -> Any:
     if x is None:
         return None
     *outer, head, value = _strides(x)
@@ -42,7 +41,7 @@ def _view(x: Tensor | None, layout: str) -> Any:
     if (sequence | token | head) % unit:
         unit = 1
     strides = (sequence // unit, token // unit, head // unit, value)
-    return View(x, *strides, _(unit), _(size), _(shapes.width_of(size)), _(reach))
+    return View(x, *strides, _(unit), _(size), _(shapes.width_of(max(size, least_width))), _(reach))
 
 
 def _key_layout(p: Problem) -> str:
@@ -50,7 +49,8 @@ def _key_layout(p: Problem) -> str:
 
 
 def _operands(p: Problem) -> tuple[View, View, View]:
-    return _view(p.q, p.layout), _view(p.k, _key_layout(p)), _view(p.v, _key_layout(p))
+    depth, layout = 32 // p.q.element_size(), _key_layout(p)  # of a matrix instruction
+    return _view(p.q, p.layout, depth), _view(p.k, layout, depth), _view(p.v, layout)
 
 
 def _grid(x: Tensor | None) -> Grid | None:
@@ -71,6 +71,7 @@ def _side(
 def _rule(p: Problem, arch: Arch) -> Rule:
     left, right = (side if 0 <= side < _NO_LIMIT else _NO_LIMIT for side in (p.left, p.right))
     plain = p.scale > 0 and not p.softcap and p.bias is None and p.slopes is None
+    plain = plain and p.q.element_size() < 4  # its fused multiply-add is off for huge scores
     return Rule(
         queries=_side(p.q, p.layout, p.query_spans, p.query_order, None),
         keys=_side(p.k, _key_layout(p), p.key_spans, p.key_order, p.pages),
@@ -88,8 +89,8 @@ def _rule(p: Problem, arch: Arch) -> Rule:
         hidden=_grid(p.hidden),
         bias_first=_(p.bias_first),
         seeds=p.seeds,
-        threshold=round(p.dropout * (1 << 24)),
-        gain=1 / (1 - p.dropout) if p.dropout < 1 else 0.0,
+        threshold=p.threshold,
+        gain=p.gain,
         # Three TF32 products are as good as float32. AMD's cards multiply that directly.
         precision=_("tf32x3" if arch.platform == "cuda" and p.q.element_size() == 4 else "ieee"),
     )
@@ -123,7 +124,7 @@ def order(arch: Arch, order: Tensor, padding: Tensor) -> Iterator[Launch]:
 def forward(arch: Arch, out: Tensor, *operands: Any) -> Iterator[Launch]:
     """`out` may have a multiple of the heads, for results from as many parts of the keys."""
     statistics, sinks, scales, p = operands[:3], operands[3], operands[4:7], Problem(*operands[7:])
-    rule = _rule(p, arch)
+    rule, sinks = _rule(p, arch), None if sinks is None else sinks.contiguous()
     pack, parts = rule.group if p.longest <= FEW_QUERIES else 1, out.shape[-2] // rule.heads
     constants = shapes.constants("forward", p, arch, p.longest * pack)
     constants |= {"PACK": pack, "PARTS": parts, "SPLIT": constants["SPLIT"] and parts == 1}
@@ -162,6 +163,17 @@ def backward(arch: Arch, *operands: Any) -> Iterator[Launch]:
 
 
 _PLANS: dict[str, Any] = {"spans": spans, "order": order, "forward": forward, "backward": backward}
+
+
+def why_not_ready(device: torch.device) -> str:
+    if device.type == "cuda":
+        try:
+            driver.active.get_current_target()
+        except (
+            Exception
+        ) as error:  # it builds a module, and needs a C compiler and Python's headers
+            return f"Triton cannot start ({type(error).__name__}: {error})"
+    return why_not_on(device)
 
 
 def run(name: str, operands: tuple[Any, ...]) -> None:

@@ -44,6 +44,14 @@ class Problem(NamedTuple):
     dropout: float
 
     @property
+    def threshold(self) -> int:
+        return round(self.dropout * (1 << 24))
+
+    @property
+    def gain(self) -> float:
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+    @property
     def sequences(self) -> int:
         if self.layout == "thd" and self.query_spans is not None:
             return self.query_spans.shape[0]
@@ -89,7 +97,7 @@ def why_absent(device: torch.device) -> str:
 def _why_not_loaded(device: torch.device) -> str:
     try:
         arch_of(device)
-        return str(_launcher().why_not_on(device))
+        return str(_launcher().why_not_ready(device))
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
     except ValueError as error:  # a card that the table lacks can still use PyTorch's attention
