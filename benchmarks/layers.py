@@ -29,7 +29,8 @@ LAYERS = {  # hidden, ffn, heads, kv heads, sequence, batch
 
 def training(module: torch.nn.Module, shape: tuple[int, ...], name: str, **options: Any) -> Step:
     """Forward and backward. A name that is no recipe's runs outside autocast."""
-    x, dy = torch.randn(shape, **BF16, requires_grad=True), torch.randn(shape, **BF16)
+    x = torch.randn(shape, **BF16, requires_grad=True)
+    dy = torch.randn((*shape[:-1], getattr(module, "out_features", shape[-1])), **BF16)
     leaves = [x, *module.parameters()]
 
     def step() -> object:
@@ -70,6 +71,11 @@ def times(pattern: str) -> Iterator[tuple[str, float]]:
             ours = te.Linear(128, 128, bias=False, params_dtype=torch.bfloat16)
             linear = ours if name in RECIPES else torch.nn.Linear(128, 128, bias=False, **BF16)
             yield label, wall_us(training(linear, (128, 128), name), 100)
+    for name in RECIPES:
+        if re.search(pattern, label := f"64 experts, {name}"):
+            experts = te.GroupedLinear(64, 2048, 1536, bias=False, params_dtype=torch.bfloat16)
+            splits = [128, 384, 256, 256] * 16
+            yield label, wall_us(training(experts, (sum(splits), 2048), name, m_splits=splits))
 
 
 if __name__ == "__main__":

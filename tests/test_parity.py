@@ -9,7 +9,9 @@ from parity.cases import CASES
 from parity.results import faults, recorded
 
 # The other cases are of features that this library lacks.
-IMPLEMENTED = [name for name in CASES if re.match("(norm|linear|layer|quantize|attention)/", name)]
+IMPLEMENTED = [
+    name for name in CASES if re.match("(norm|linear|layer|quantize|attention)/|moe/grouped", name)
+]
 
 
 @pytest.mark.parametrize("name", IMPLEMENTED)

@@ -15,8 +15,10 @@ from triton_ahead import (
     attention_launches,
     compile_for,
     gemm_launch,
+    grouped_launch,
     location_launches,
     norm_launches,
+    spread_launches,
     usage,
 )
 
@@ -251,6 +253,7 @@ def test_every_triton_function_is_covered():
     arch = ARCHS[TARGETS[0]]
     launches = [gemm_launch(arch, *USUAL), *norm_launches(arch, *WIDEST[0])]
     launches += [*attention_launches(arch), *location_launches(arch)]
+    launches += [grouped_launch(arch, "forward"), *spread_launches(arch)]
     launched = [launch.kernel for launch in launches]
     assert not uncovered(sources, launched), "add the kernel's launches to this file"
     new = "import triton\n@triton.jit\ndef new_kernel(): pass"

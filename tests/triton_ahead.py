@@ -18,6 +18,8 @@ from transformer_engine.common._formats import PLAIN, Fp8, Scaling, scale_shape
 from transformer_engine.pytorch._backend import triton_gemm, triton_norm
 from transformer_engine.pytorch._backend.flash import launch as flash
 from transformer_engine.pytorch._backend.flash.ops import Problem
+from transformer_engine.pytorch._backend.moe import launch as moe
+from transformer_engine.pytorch._backend.moe.layout import room_for
 from transformer_engine.pytorch._backend.reference.scaling import FP8_DTYPES
 from transformer_engine.pytorch._backend.triton_launch import Launch
 
@@ -154,3 +156,40 @@ def location_launches(arch):
     padding = empty((2, 1024), torch.bool, "aligned")
     spans = flash.spans(arch, table, out, table[0], table[1], 1024, 100)
     return [*spans, *flash.order(arch, table, padding)]
+
+
+def grouped_launch(
+    arch, kind, memory="aligned", inputs=torch.bfloat16, scalings=(Scaling.NONE,) * 2,
+    formats=(Fp8.E4M3,) * 2,
+):  # fmt: skip
+    """`kind` is "forward", "dgrad" or "wgrad"."""
+    groups, scaled, room = 8, scalings[0] != Scaling.NONE, room_for(ROWS, 8)
+    n = 1024 + (memory == "odd")
+    k = 1024 + 16 * (memory == "odd") if scaled else n
+    shapes = [(room, k), (groups, k, k)] if kind != "wgrad" else [(k, room)] * 2
+    shapes = shapes if scaled else [(ROWS, n), (ROWS if kind == "wgrad" else n, n)]
+    a, b = (empty(shape, torch.uint8 if scaled else inputs, memory) for shape in shapes)
+    scale_type = torch.uint8 if scalings[0] >= Scaling.MX_1D else torch.float32
+    scales = [empty((groups, ROWS), scale_type, "aligned") if scaled else None] * 2
+    listed = [b] * (1 if scaled or kind == "wgrad" else groups)
+    formats = (fp8.in_flavour(arch.fp8) for fp8 in formats)
+    sizes = empty((groups,), torch.int64, "aligned")
+    factors = (a, listed, *scales, sizes, *scalings, *formats, False)
+    if kind == "wgrad":
+        totals = [empty((n, n), torch.float32, memory)] * groups
+        return moe.outer_product(arch, totals, True, ROWS, *factors)[0]
+    out, bias = empty((ROWS, n), inputs, memory), empty((groups, n), inputs, memory)
+    return moe.product(arch, out, bias, kind == "dgrad" and not scaled, *factors)[0]
+
+
+def spread_launches(arch, memory="aligned", dtype=torch.bfloat16, format=Fp8.E4M3):
+    """Measuring, casting both ways, and copying."""
+    n, room = 1024 + (memory == "odd"), room_for(ROWS, 8)
+    x, sizes = empty((ROWS, n), dtype, memory), empty((8,), torch.int64, "aligned")
+    forms = [empty(shape, torch.uint8, "aligned") for shape in ((room, 1040), (1040, room))]
+    floats, out = empty((8,), torch.float32, "aligned"), empty((room, n), dtype, "aligned")
+    cast = (Scaling.CURRENT, format.in_flavour(arch.fp8), True, 0.0)
+    return [
+        *moe.spread(arch, x, sizes, None, *forms, floats, floats, None, 0, *cast),
+        *moe.spread(arch, x, sizes, out, *[None] * 5, 0, *PLAIN),
+    ]

@@ -30,6 +30,11 @@ class _Own(NamedTuple):
     passes_overflow_on: bool = False
 
 
+def groups_of(step: Step) -> int:
+    assert isinstance(step.stage, Dense)
+    return step.stage.groups
+
+
 class MainGrads(NamedTuple):
     """The weights, by GEMM, whose `main_grad` takes their gradient."""
 
@@ -38,13 +43,15 @@ class MainGrads(NamedTuple):
 
     @staticmethod
     def of(gemms: Sequence[Step], tensors: Sequence[Any], accumulate: bool) -> MainGrads:
-        return MainGrads([tensors[step.parameters.start] for step in gemms], accumulate)
+        weights = [w for step in gemms for w in tensors[step.parameters][: groups_of(step)]]
+        return MainGrads(weights, accumulate)
 
     def check(self, gemms: Sequence[Step]) -> None:
         """At the start of the backward pass, since frameworks may allocate them late."""
-        for weight, step in zip(self.weights, gemms):
+        needs = [need for step in gemms for need in step.needs_grads[: groups_of(step)]]
+        for weight, needed in zip(self.weights, needs):
             found = getattr(getattr(weight, "main_grad", None), "shape", None)
-            if step.needs_grads[0] and found != weight.shape:
+            if needed and found != weight.shape:
                 raise RuntimeError(
                     "fuse_wgrad_accumulation needs each weight to have a main_grad tensor of its "
                     f"own shape, here {list(weight.shape)}."
@@ -60,6 +67,7 @@ class Dense(Stage):
     index: int = 0  # among the chain's GEMMs
     adds_skip: bool = False
     save_original_input: bool = False
+    groups: int = 1  # of rows, each with a weight and scales of its own. See grouped.py
 
     def parameters(self, width: int) -> Shapes:
         weight, bias = (self.features, width), (self.features,)

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from ...common._formats import Scaling
 from .._backend.memory import PLAIN_TYPES
 from .dense import MainGrads
+from .grouped import GroupedDense
 from .operand import Operand
 from .plan import Plan
 from .postponed import Postponed
@@ -57,6 +58,9 @@ def _held_weight(run: Run, step: Step, weight: Any) -> Operand:
 
 
 def _prepared_weights(run: Run, plan: Plan, tensors: Sequence[Any]) -> list[Operand]:
+    first = plan.gemms[0]
+    if isinstance(first.stage, GroupedDense):
+        return [first.stage.prepared_weights(run, first, tensors[first.parameters])]
     weights = []
     for step in plan.gemms:
         weight = tensors[step.parameters.start]

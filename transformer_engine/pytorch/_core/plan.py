@@ -58,13 +58,13 @@ class Chain:
         """`tensors` are the input, then each stage's parameters."""
         # Of the input and any residual, the leading dimensions do not matter.
         shape = tensors[0].shape
-        key: Any = (mode, torch.is_grad_enabled(), shape and shape[-1])
+        key: Any = [mode, torch.is_grad_enabled(), shape and shape[-1]]
         for t in tensors:
             if t is None:
                 key += (None,)
             else:
                 key += (t.dtype, t.device, t.requires_grad, (own := t.shape) == shape or own)
-        plan = self._plans.get(key)
+        plan = self._plans.get(key := tuple(key))
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
@@ -91,7 +91,8 @@ class Chain:
             shapes = stage.parameters(width)
             own = slice(first, first + len(shapes))
             for (name, shape), tensor in zip(shapes.items(), tensors[own], strict=True):
-                _check_parameter(name, tensor, shape, x, mode)
+                if name not in stage.unchecked:
+                    _check_parameter(name, tensor, shape, x, mode)
             dtypes = tuple(_grad_dtype(tensor, mode.dtype) for tensor in tensors[own])
             steps.append(
                 Step(stage, setting, own, width, any(needs[:first]), tuple(needs[own]), dtypes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -52,6 +52,8 @@ Saved = tuple[Any, ...]
 @dataclass(frozen=True)
 class Stage:
     """One differentiable piece of a chain. Stages are plain data, compared by value."""
+
+    unchecked: ClassVar[tuple[str, ...]] = ()  # those of its tensors that its module checks
 
     def parameters(self, width: int) -> Shapes:
         """The names and shapes of its tensors, for inputs of this width. Any may be None."""

@@ -16,8 +16,10 @@ from torch import Tensor
 from ...common._policy import BY_KEY
 from .._backend.library import LIBRARY
 from .._collectives import Group
-from .._core.dense import BACKWARD_SLOTS, FORWARD_SLOTS
+from .._core.dense import BACKWARD_SLOTS, FORWARD_SLOTS, groups_of
 from .._core.function import Slots
+from .._core.grouped import GroupedDense
+from .._core.stage import Step
 from . import region
 from .scaler import BY_SERIAL, Scaler
 
@@ -101,14 +103,19 @@ def end_autocast() -> None:
 class TracedTracker:
     """Puts these ops around a chain. `call` is the rest of the arguments of `forward_scales`."""
 
-    def __init__(self, handle: Tensor, gemms: int, call: Sequence[Any], order: Tensor | None):
-        self._handle, self._gemms, self._call, self._order = handle, gemms, call, order
+    def __init__(
+        self, handle: Tensor, gemms: Sequence[Step], call: Sequence[Any], order: Tensor | None
+    ):
+        self._handle, self._call, self._order = handle, call, order
+        self._gemms = sum(map(groups_of, gemms))
+        self._grouped = isinstance(gemms[0].stage, GroupedDense)
         self._amaxes: list[Tensor] = []
 
     def _slots(self, scales: Tensor) -> Slots:
         # Separate tensors: a graph that writes to views of one buffer can lose the writes.
-        self._amaxes = [scales.new_zeros(1) for _ in range(len(scales))]
-        return scales.split(1), self._amaxes
+        parts = (scales,) if self._grouped else scales.split(1)
+        self._amaxes = [scales.new_zeros(len(part)) for part in parts]
+        return parts, self._amaxes
 
     def forward_slots(self, x: Tensor) -> Slots:
         slots = FORWARD_SLOTS * self._gemms

@@ -88,7 +88,7 @@ class _Meta(dict[str, Any]):
 class GemmModule(ChainModule):
     """A module with matrix products, which follow `autocast`."""
 
-    _GEMMS: ClassVar[int] = 1
+    _GEMMS = 1
     fuse_wgrad_accumulation: bool
     _backlog: Backlog | None = None  # with delay_wgrad_compute
     _weight_format: Any = None  # if it was built under quantized_model_init

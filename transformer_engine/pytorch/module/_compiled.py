@@ -36,7 +36,7 @@ def apply_chain(
     if delayed:
         handle, order, *call = delayed
         call = [policy_key, enabled, *call, torch.is_grad_enabled()]
-        tracker = in_graph.TracedTracker(handle, len(chosen.gemms), call, order)
+        tracker = in_graph.TracedTracker(handle, chosen.gemms, call, order)
     return ChainFunction.apply(Call(chosen, library.ops, tracker), *tensors)
 
 

@@ -1,0 +1,70 @@
+"""How groups of rows lie in memory.
+
+Plain matrices are *tight*: each group follows the last. FP8 matrices are *spread*: each starts
+at a multiple of ALIGNMENT rows, with zeros between, so no block of scales holds rows of two groups.
+Only the device knows the sizes, so a spread matrix has room for the worst case.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 128
+
+
+def room_for(rows: int, groups: int) -> int:
+    """The rows of a spread matrix. Those past the last group count as one more group."""
+    return (rows + (groups + 1) * (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
+
+
+def moved(sizes: Tensor, starts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Each tight row's group, and its place if the groups began at `starts`.
+
+    Rows past the last group extend it.
+    """
+    ends, row = sizes.cumsum(0), torch.arange(rows, device=sizes.device)
+    group = torch.searchsorted(ends, row, right=True).clamp(max=len(sizes) - 1)
+    return group, row + (starts - ends + sizes)[group]
+
+
+def aligned_starts(sizes: Tensor, alignment: int) -> Tensor:
+    padded = sizes + -sizes % alignment
+    return padded.cumsum(0) - padded
+
+
+def upload(numbers: Sequence[int], device: torch.device) -> Tensor:
+    """As int64, without waiting for the device."""
+    if device.type != "cuda" or torch.compiler.is_compiling():
+        return torch.tensor(numbers, dtype=torch.int64, device=device)
+    if torch.cuda.is_current_stream_capturing():  # a replay would find the host's copy gone
+        return torch.stack([torch.full((), n, dtype=torch.int64, device=device) for n in numbers])
+    pinned = torch.tensor(numbers, dtype=torch.int64, device="cpu", pin_memory=True)
+    return pinned.to(device, non_blocking=True)
+
+
+class Factors(NamedTuple):
+    """What both grouped products read. With one scale for a tensor, each group has its own."""
+
+    a: Tensor
+    b: list[Tensor]
+    a_scale_inv: Any
+    b_scale_inv: Any
+    sizes: Tensor  # int64 [groups]
+    a_scaling: int
+    b_scaling: int
+    a_format: int
+    b_format: int
+    fast: bool
+
+
+def each(matrices: Sequence[Any]) -> Sequence[Any]:
+    """The groups' matrices, which come as a list of them or of their one stack."""
+    return matrices[0].unbind() if is_stack(matrices) else matrices
+
+
+def is_stack(matrices: Sequence[Any]) -> bool:
+    return matrices[0] is not None and matrices[0].ndim == 3
