@@ -116,7 +116,7 @@ def _is_right(target: Target, layout: MxLayout, device: Any) -> bool:
         expected = jax.jit(lambda a, b: reference.gemm(target, a, b, dtype))(a, b)
         try:
             found = jax.jit(lambda a, b: _call(target, layout, a, b, dtype, False))(a, b)
-            return found is not None and np.allclose(*np.float32([found, expected]), 2**-7, 0)
+            return found is not None and bool(jnp.allclose(found, expected, rtol=2**-7, atol=0))
         except (RuntimeError, ValueError):  # a kernel that it fails to generate is an error
             return False
 

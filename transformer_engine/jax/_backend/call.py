@@ -45,7 +45,7 @@ class Call:
         return self.local.__name__.strip("_")
 
     def run(self, splits: Mapping[str, Axes], *arrays: Array | None) -> list[Array]:
-        def function(*arrays: Array) -> list[Array]:
+        def function(*arrays: Array | None) -> list[Array]:
             named = {name: array for (name, _), array in zip(self.operands, arrays)}
             results = self.local(Shard(self.target, splits), *self.static, **named)
             return [results[name] for name, _ in self.results]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -58,8 +59,8 @@ def _load(arch: Arch) -> Any:
     if not hasattr(native, "xla_handlers"):
         raise RuntimeError(_rebuild.why_unloadable("it is older than the JAX package", arch))
     reason = _rebuild.why_not_built_for(arch, native.platform, native.targets.split(","))
-    if not reason and native.platform == "hip":
-        reason = _rebuild.why_other_rocm(native.runtime_major, "JAX", _rocm_version())
+    if not reason and (version := _rocm_version(default_device().client.platform_version)):
+        reason = _rebuild.why_other_rocm(native.runtime_major, "JAX", version)
     if reason:
         raise RuntimeError(reason)
     _register(native)
@@ -71,10 +72,10 @@ def _register(native: Any) -> None:
         jax.ffi.register_ffi_target(_PREFIX + name, handler, _PLATFORMS[native.platform])
 
 
-def _rocm_version() -> str:
-    """A client gives HIP's version as a number, such as "rocm 70226015"."""
-    number = int(default_device().client.platform_version.split()[-1])
-    return f"{number // 10**7}.{number // 10**5 % 100}"
+def _rocm_version(platform_version: str) -> str | None:
+    """From "rocm 70204", or HIP's "rocm 70253211". XLA does not promise either form."""
+    found = re.search(r"rocm (\d\d?)(\d\d)(\d\d|\d{5})$", platform_version)
+    return f"{found[1]}.{int(found[2])}" if found else None
 
 
 class _Frame:

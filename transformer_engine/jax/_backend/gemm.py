@@ -75,8 +75,8 @@ def product(
     """
     dtype = jnp.dtype(dtype)
     if a.scale_inv is None and _suits_xla(a, b, dtype, bias is not None):
-        out = _plain_product(a, b, bias, dtype)
-        return out if addend is None else out + addend
+        y = _plain_product(a, b, bias, dtype)
+        return y if addend is None else y + addend
     if a.cast.scaling >= Scaling.MX_1D:
         blaslt.mx_layout(target())  # it compiles, which it could not while XLA partitions
     m, n, k = labelled("m", a.outer), labelled("n", b.outer), labelled("k", a.inner)

@@ -52,7 +52,7 @@ def _by_library(
         return None
     left, right = padded(a.data, (m, k)), padded(b.data, (*b.data.shape[:-2], n, k))
     flip = not stacked or flip
-    operands = blaslt.options(target, a.cast, b.cast, fast) | {
+    operands: dict[str, Any] = blaslt.options(target, a.cast, b.cast, fast) | {
         "a": left if stacked else left.T,
         "b": right.mT if flip else right,
         "a_scale_inv": a.scale_inv,
