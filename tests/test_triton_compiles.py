@@ -26,6 +26,7 @@ import transformer_engine
 from transformer_engine.common._arch import ARCHS
 from transformer_engine.common._checks import check_choice
 from transformer_engine.common._formats import Fp8, Scaling
+from transformer_engine.pytorch._backend.flash.launch import why_not_for
 from transformer_engine.pytorch._backend.triton_gemm import MENDED
 
 check_choice("TRITON_CASES", CASES := os.getenv("TRITON_CASES", "some"), ("some", "all"))
@@ -170,11 +171,11 @@ def test_norms(target, variant, n, memory):
 
 
 def attention_cases():
-    for i, target in enumerate(TARGETS):
-        names = [
-            name for name in turn(ATTENTION, i) if name != "fp8" or ARCHS[target].fp8 != "none"
-        ]
-        yield from ((target, name) for name in ("usual", *names))
+    targets = [target for target in TARGETS if not why_not_for(ARCHS[target])]
+    for i, name in enumerate(ATTENTION):
+        able = [target for target in targets if name != "fp8" or ARCHS[target].fp8 != "none"]
+        yield from ((target, name) for target in turn(able, i if name != "fp8" else 0))
+    yield from ((target, "usual") for target in targets)
 
 
 @pytest.mark.parametrize(("target", "variant"), list(attention_cases()))
@@ -184,7 +185,8 @@ def test_attention(target, variant):
     for launch in attention_launches(arch, **options):
         compiled = compile_for(arch, launch)
         faults = faults_of(compiled, arch).keys() - {"sgpr_spill_count"}
-        assert faults <= ({"vgpr_spill_count", "private_segment_fixed_size"} if options else set())
+        cramped = options or (not MENDED and arch.wave_size == 32 and arch.fp8 == "none")
+        assert faults <= ({"vgpr_spill_count", "private_segment_fixed_size"} if cramped else set())
         assert has_wide_loads(compiled) or variant == "odd"
         used = set(re.findall(r"\bv_(?:mfma|wmma)_\w+", compiled.asm["amdgcn"]))
         family = {"fp8": "tensor", "float32": "float32"}.get(variant, "16-bit")

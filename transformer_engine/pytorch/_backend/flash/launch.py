@@ -14,6 +14,7 @@ from triton.runtime.errors import OutOfResources
 from ....common._arch import Arch
 from ....common._formats import ceil_div
 from ..device import arch_of
+from ..triton_gemm import MENDED
 from ..triton_launch import Launch, why_not_on
 from . import shapes
 from .backward import Saved, keys_kernel, queries_kernel
@@ -165,6 +166,12 @@ def backward(arch: Arch, *operands: Any) -> Iterator[Launch]:
 _PLANS: dict[str, Any] = {"spans": spans, "order": order, "forward": forward, "backward": backward}
 
 
+def why_not_for(arch: Arch) -> str:
+    if arch.platform == "hip" and arch.mxfp8 and arch.wave_size == 32 and not MENDED:
+        return f"for {arch.name} it needs Triton 3.7 or later"
+    return ""
+
+
 def why_not_ready(device: torch.device) -> str:
     if device.type == "cuda":
         try:
@@ -173,7 +180,7 @@ def why_not_ready(device: torch.device) -> str:
             Exception
         ) as error:  # it builds a module, and needs a C compiler and Python's headers
             return f"Triton cannot start ({type(error).__name__}: {error})"
-    return why_not_on(device)
+    return why_not_on(device) or why_not_for(arch_of(device))
 
 
 def run(name: str, operands: tuple[Any, ...]) -> None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..device import arch_of
 from ..library import LIBRARY
 from ..memory import PLAIN_TYPES
 
@@ -96,7 +95,6 @@ def why_absent(device: torch.device) -> str:
 @functools.cache
 def _why_not_loaded(device: torch.device) -> str:
     try:
-        arch_of(device)
         return str(_launcher().why_not_ready(device))
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
