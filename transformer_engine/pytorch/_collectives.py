@@ -24,6 +24,17 @@ def group_of(process_group: Any) -> Group | None:
     return Group(process_group.group_name, size) if size > 1 else None
 
 
+def process_group_of(group: Group) -> Any:
+    name: Any = group.name
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def gather_objects(value: Any, group: Group) -> list[Any]:
+    values = [None] * group.size
+    torch.distributed.all_gather_object(values, value, process_group_of(group))
+    return values
+
+
 def _run(name: str, *operands: Any) -> Tensor:
     ops = torch.ops._c10d_functional
     return ops.wait_tensor(getattr(ops, name)(*operands))
@@ -44,7 +55,6 @@ def reduce_scatter(x: Tensor, group: Group) -> Tensor:
 COLLECTIVES: dict[str, Callable[[Tensor, Group], Tensor]] = {
     "identity": lambda x, group: x,
     "all_reduce": all_reduce,
-    "all_gather": all_gather,
     "reduce_scatter": reduce_scatter,
 }
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._collectives import COLLECTIVES, Group
+from .gather import gathered
 from .operand import Operand, Request
 from .run import Run
 from .stage import Saved, Shapes, Stage, Step, as_dtype
@@ -66,12 +67,17 @@ class Communicate(Stage):
     def forward(
         self, run: Run, step: Step, x: Operand, parameters: Sequence[Any]
     ) -> tuple[Operand, Saved]:
-        return run.convert(COLLECTIVES[self.there](x.plain, self.group), step.y), ()
+        return self._run(run, self.there, x, step.y), ()
 
     def backward(
         self, run: Run, step: Step, dy: Operand, saved: list[Any]
     ) -> tuple[Any, Sequence[Any]]:
-        return run.convert(COLLECTIVES[self.back](dy.plain, self.group), step.dx), ()
+        return self._run(run, self.back, dy, step.dx), ()
+
+    def _run(self, run: Run, collective: str, x: Operand, request: Request) -> Operand:
+        if collective == "all_gather":
+            return gathered(run, x.plain, request, self.group)
+        return run.convert(COLLECTIVES[collective](x.plain, self.group), request)
 
 
 def before_columns(group: Group, sequence_parallel: bool) -> Communicate:

@@ -20,13 +20,13 @@ from .._core.dense import BACKWARD_SLOTS, FORWARD_SLOTS, groups_of
 from .._core.function import Slots
 from .._core.grouped import GroupedDense
 from .._core.stage import Step
-from . import region
-from .scaler import BY_SERIAL, Scaler
+from . import region, registry
+from .scaler import Scaler
 
 # Orders the amaxes before the update, where an autocast begins and ends inside one graph.
 ORDER = torch.zeros(1, device="cpu")
 
-_backward_region = region.Region(reused=True)
+_backward_region = region.COMPILED_BACKWARD
 _ops = torch.ops.transformer_engine
 
 
@@ -41,7 +41,7 @@ def _op(schema: str, fake: Callable[..., Any] = lambda *operands: None) -> Calla
 
 
 def _scaler(handle: Tensor) -> Any:
-    return BY_SERIAL[int(handle)]
+    return registry.find(int(handle))
 
 
 def _fake_scales(anchor: Tensor, handle: Tensor, slots: int, *call: Any) -> Tensor:
@@ -66,6 +66,8 @@ def forward_scales(anchor: Tensor, handle: Tensor, slots: int, policy: str, *cal
     else:
         frame.region, frame.trains = region.local.thread.compiled, region.local.thread.frame.trains
         tracker = scaler.first_pass(frame, anchor, training, has_backward)
+        if has_backward or region.in_function_forward():
+            frame.region.differentiated.add(frame.group)
     assert tracker is not None
     scales, _ = tracker.forward_slots(anchor)
     scaler.recording = tracker.recording

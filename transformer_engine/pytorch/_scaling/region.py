@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from ...common._policy import Policy
 from .._collectives import Group
 from . import timeline
+from .exchange import exchange_of
 from .state import ScalingState
 from .update import AfterBackward, discard, update
 
@@ -30,6 +32,8 @@ class Region:
     def __init__(self, reused: bool = False) -> None:
         self.states: dict[ScalingState, None] = {}  # an ordered set
         self.trains = False  # some call in it is part of a training step
+        self.differentiated: set[Group | None] = set()  # groups with a call that has a backward
+        self.together: list[Group] = []  # those in which, as it ended, every rank had one
         self._reused, self._after_backward = reused, AfterBackward()
 
     def finish_after_backward(self) -> None:
@@ -39,7 +43,20 @@ class Region:
         states = self.states
         if self._reused:
             self.states = {}
-        update(states, forward=False)
+        ready = [state for state in states if state.key[1] is None]
+        for group in _groups_of(states) if len(ready) < len(states) else ():
+            exchange_of(group).owes_backward = True
+        for group in self.together:
+            ready += exchange_of(group).backward()
+        update(ready, forward=False)
+
+
+COMPILED_BACKWARD = Region(reused=True)
+
+
+def _groups_of(states: Iterable[ScalingState], *more: Group | None) -> list[Group]:
+    """In the same order on every rank."""
+    return sorted(filter(None, {*more, *[state.key[1] for state in states]}))
 
 
 class Frame:
@@ -119,22 +136,36 @@ def leave(failed: bool) -> None:
         if not frame.recomputes:
             timeline.note(outer)
             if ends:
-                finish_forward(frame.region)
+                finish_forward(
+                    frame.region, frame.group if frame.trains or frame.calibrating else None
+                )
     elif ends:
         from . import in_graph
 
         in_graph.end_autocast()
 
 
-def finish_forward(region: Region | None) -> None:
+def finish_forward(region: Region | None, group: Group | None = None) -> None:
     """An evaluation leaves the scales alone. A module under `no_grad` beside others that train,
-    such as a frozen trunk, is no evaluation."""
-    states, trains = ({}, False) if region is None else (region.states, region.trains)
+    such as a frozen trunk, is no evaluation. A rank that ran no module still joins `group`."""
+    region = region or Region()
+    states, trains = region.states, region.trains
     compiled = local.thread.compiled
     if compiled.states:
         states, trains = {**states, **compiled.states}, trains or compiled.trains
         local.thread.compiled = Region()
-    if trains:
-        update(states, forward=True)
-    else:
-        discard(states)
+    if states and not trains:
+        return discard(states)
+    ready = [state for state in states if state.key[1] is None]
+    if group is not None or len(ready) < len(states):
+        differentiated = region.differentiated | compiled.differentiated
+        for each in _groups_of(states, group):
+            exchange, ran = exchange_of(each), [s for s in states if s.key[1] == each]
+            shared, together = exchange.forward(ran, each in differentiated)
+            ready += shared
+            region.together += [each] * together
+            if exchange.owes_backward:
+                update(exchange.backward(), forward=False)
+    if compiled.states:  # one region asks for the backward reduction, so that it runs once
+        COMPILED_BACKWARD.together, region.together = region.together, []
+    return update(ready, forward=True)

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ...common._policy import Policy
+from .._collectives import Group
 from .._core.function import Slots
-from . import replay
+from . import registry, replay
 from .region import Frame, Region, in_function_forward
 from .state import ScalingState, state_for
-
-_serials = itertools.count()
-
-BY_SERIAL: weakref.WeakValueDictionary[int, Scaler] = weakref.WeakValueDictionary()
 
 
 class StateTracker:
@@ -53,25 +49,27 @@ class StateTracker:
 
 
 class Scaler:
-    def __init__(self, gemms: int, state: ScalingState | None = None) -> None:
+    def __init__(self, gemms: int, state: ScalingState | None = None, shapes: Any = None) -> None:
         self.gemms, self.state, self.log = gemms, state, replay.CallLog()
         self.recording: ScalingState | None = None  # takes the amaxes of a compiled call under way
         self.enabled = self.calibrating = False  # as in its latest eager call
         self.announced: Any = None  # the recipe of a state that a framework is about to load
-        self._serial = serial = next(_serials)
-        BY_SERIAL[serial] = self
+        self._serial = serial = registry.add(self)
+        self.shapes = shapes  # of the module's parameters, by which ranks tell modules apart
         # A tensor, so that compiled code can find this scaler without being specialized to it.
         self.handle = torch.tensor([serial], device="cpu")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scaler, (self.gemms, self.state)
+        return Scaler, (self.gemms, self.state, self.shapes)
 
-    def _state_for(self, frame: Frame, device: torch.device, lasting: bool) -> ScalingState | None:
+    def state_for(
+        self, policy: Policy | None, group: Group | None, device: torch.device, lasting: bool
+    ) -> ScalingState | None:
         """Unless `lasting`, another recipe's call leaves the state of a training run as it is."""
-        if frame.policy is None or frame.policy.history is None:
+        if policy is None or policy.history is None:
             return None
         old = self.state
-        state = state_for(old, self.gemms, frame.policy, frame.group, device)
+        state = state_for(old, self.gemms, policy, group, device)
         if state is not old:
             state.serial = self._serial
             if lasting or old is None or old.key is None or old.device != device:
@@ -89,7 +87,7 @@ class Scaler:
             or frame.calibrating
             or (frame.trains and (training or x.requires_grad) and in_function_forward())
         )
-        state = self._state_for(frame, x.device, trains)
+        state = self.state_for(frame.policy, frame.group, x.device, trains)
         if replay.may_be_repeated():
             self.log.record(frame, state and state.forward.scale, graph_has_backward)
         if state is None:
@@ -101,7 +99,7 @@ class Scaler:
         self, frame: Frame, device: torch.device, first: replay.Pass | None
     ) -> StateTracker | None:
         """Begin a call that a backward pass makes. It records no amax."""
-        state = self._state_for(frame, device, False)
+        state = self.state_for(frame.policy, frame.group, device, False)
         if state is None:
             return None
         region = (first and first.frame.region) or frame.region

@@ -58,7 +58,7 @@ class ScalingState:
         self.forward, self.backward, self.history = forward, backward, history
         self.key: Any = None  # the policy, the group that shares amaxes, and the device
         self.device = forward.scale.device
-        self.serial = 0  # its module's, which orders the amaxes alike on every rank
+        self.serial = 0  # its module's, by which ranks match their amaxes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ScalingState, (self.forward, self.backward, self.history)

@@ -1,4 +1,4 @@
-"""The step of delayed scaling: share the amaxes between ranks, then update all the scales."""
+"""The step of delayed scaling: update all the scales."""
 
 from __future__ import annotations
 
@@ -10,25 +10,20 @@ import torch
 
 from .._backend.dispatch import ops_on
 from .._backend.reference.update_scales import advance, amax_of, scale_for
-from .._collectives import Group, all_reduce
 from .state import Scales, ScalingState
 
 
 def update(states: Iterable[ScalingState], forward: bool) -> None:
-    """One collective and one launch for each recipe. Slots that saw nothing do not change."""
+    """One launch for each recipe. Slots that saw nothing do not change."""
     batches: dict[Any, list[ScalingState]] = {}
     for state in states:
         batches.setdefault(state.key, []).append(state)
-    for (_, group, device), batch in batches.items():
-        if group is not None:
-            batch.sort(key=lambda state: state.serial)
+    for (_, _, device), batch in batches.items():
         sides, histories, scales = [], [], []
         for state in batch:
             sides.append(side := state.forward if forward else state.backward)
             histories.append(side.amax_history)
             scales.append(side.scale)
-        if group is not None:
-            _share_amaxes(sides, group)
         _, margin, amax_algorithm, scale_algorithm, _ = state.history
         if callable(amax_algorithm) or scale_algorithm is not None:
             _update_by_functions(sides, state)
@@ -42,14 +37,6 @@ def discard(states: Iterable[ScalingState]) -> None:
     rows = [state.forward.amax_history.data[0] for state in states]
     if rows:
         torch._foreach_zero_(rows)
-
-
-def _share_amaxes(sides: list[Scales], group: Group) -> None:
-    rows = [scales.amax_history[0] for scales in sides]
-    # A maximum over ranks may drop a NaN on some of them; infinity has the same effect on all.
-    amaxes = torch.cat(rows).nan_to_num(torch.inf, torch.inf)
-    shared = all_reduce(amaxes, group, "max").split([len(row) for row in rows])
-    torch._foreach_copy_(rows, shared)
 
 
 def _update_by_functions(sides: list[Scales], state: ScalingState) -> None:

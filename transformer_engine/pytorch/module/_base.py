@@ -193,6 +193,8 @@ class GemmModule(ChainModule):
         else:
             call.tracker = scaler.first_pass(frame, x, self.training)
             scaler.enabled, scaler.calibrating = frame.enabled, frame.calibrating
+            if frame.group is not None and (plan.backward_steps or region.in_function_forward()):
+                frame.region.differentiated.add(frame.group)
         if self._backlog is not None:
             call.postponed = Postponed(self._backlog, (None, *tensors[1:]))
         if self.fuse_wgrad_accumulation:

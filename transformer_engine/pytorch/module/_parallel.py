@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._backend.device import Device
 from .._checks import check_choice, check_size, divide
-from .._collectives import Group, group_of
+from .._collectives import Group, check_same_shape, group_of
 from .._core.norm import Norm
 from .._core.plumbing import Tap, after_rows, before_columns
 from .._core.postponed import Backlog
@@ -36,6 +36,7 @@ class ParallelModule(GemmModule):
         | {"eps", "zero_centered_gamma", "return_layernorm_output"}
     )
     rng_tracker_name: str | None = None
+    _has_checked_shards = False
     _specs: dict[str, Spec]
 
     def __init__(
@@ -83,7 +84,7 @@ class ParallelModule(GemmModule):
         self, specs: dict[str, Spec], absent: list[str], dtype: torch.dtype | None, device: Device
     ) -> None:
         """Finish construction. An absent bias is an empty tensor, outside the state dict."""
-        self._specs = specs
+        self._specs, self._scaler.shapes = specs, tuple(spec.shape for spec in specs.values())
         _parameters.create(self, specs, dtype, device)
         first = next(self.parameters())
         for name in absent:  # never on the meta device, from which nothing would move it
@@ -111,7 +112,16 @@ class ParallelModule(GemmModule):
                 raise ValueError("inp has one dimension, but sequence parallelism splits tokens.")
             if self.sequence_parallel and scatters:
                 divide("The first dimension of inp", x.shape[0], "tp_size", self.tp_size)
+            elif self.sequence_parallel and not torch.compiler.is_compiling():
+                self._check_shards(x)
         return x
+
+    def _check_shards(self, x: Tensor) -> None:
+        """On a GPU only the first call is checked, because the host has to wait for the answer."""
+        group = self._group()
+        if group is not None and (x.is_cpu or (x.is_cuda and not self._has_checked_shards)):
+            check_same_shape("inp", x, group)
+            self._has_checked_shards = True
 
 
 class FusedNorm:

@@ -1,0 +1,168 @@
+"""Sharing amaxes between ranks that need not run the same modules.
+
+The ranks of a group agree on a list of every module that any of them has run. Each reduction covers
+the whole list, with zeros for what a rank lacks, so its size is the same everywhere. The forward
+one also carries flags, and is read on the host: they say when the list must grow, and whether every
+rank will have a backward pass in which to reduce again. If not, the backward amaxes wait for the
+next forward reduction.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...common._policy import BY_KEY
+from .._backend.device import current_device
+from .._collectives import Group, all_reduce, gather_objects, process_group_of
+from .._core.dense import BACKWARD_SLOTS, FORWARD_SLOTS
+from . import registry
+from .state import ScalingState
+
+
+class _Module(NamedTuple):
+    """What the ranks tell each other about a module."""
+
+    serial: int
+    gemms: int
+    shapes: Any
+    policy: str
+
+
+class _Entry(NamedTuple):
+    serial: int | None  # of this rank's module, if it has one
+    gemms: int
+    policy: str
+
+
+class Exchange:
+    """One group's list of modules."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._device = group, current_device()
+        self._entries: list[_Entry] = []
+        self._known: set[int | None] = set()
+        self._together = False
+        self.owes_backward = False  # this rank has backward amaxes that it has not shared
+
+    def forward(
+        self, ran: Sequence[ScalingState], differentiated: bool
+    ) -> tuple[list[ScalingState], bool]:
+        """The states that some rank ran, and whether all will call `backward`. Afterwards
+        `owes_backward` is the same on all ranks."""
+        if ran:
+            self._device = ran[0].device
+        own = {state.serial: state for state in ran}
+        flags = [not own.keys() <= self._known, not differentiated, self.owes_backward]
+        states = [own.get(entry.serial) for entry in self._entries]  # type: ignore[arg-type]
+        shared = self._reduced(states, True, [*flags, *(state is not None for state in states)])
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if flags[0]:
+                raise RuntimeError("Run a step before capturing one whose ranks share amaxes.")
+            return _written(states, shared[1:], True), self._together
+        grows, someone_rests, owed, *active = shared[0].tolist()
+        if grows:
+            self._agree([state for state in ran if state.serial not in self._known])
+            return self.forward(ran, differentiated)
+        self._together, self.owes_backward = not someone_rests, bool(owed)
+        for index, entry in enumerate(self._entries):
+            if active[index] and states[index] is None:
+                states[index] = self._idle_state(entry)
+        return _written(states, shared[1:], True), self._together
+
+    def backward(self) -> list[ScalingState]:
+        """The states whose backward amaxes are now shared."""
+        self.owes_backward = False
+        states = [self._state(entry) for entry in self._entries]
+        return _written(states, self._reduced(states, False, [])[1:], False)
+
+    def _state(self, entry: _Entry) -> ScalingState | None:
+        state = getattr(registry.find(entry.serial), "state", None)
+        return state if state and state.key and state.key[1] == self._group else None
+
+    def _idle_state(self, entry: _Entry) -> ScalingState | None:
+        """A module that only other ranks ran keeps up with them."""
+        scaler, policy = registry.find(entry.serial), BY_KEY.get(entry.policy)
+        if scaler and policy and (scaler.state is None or scaler.state.key is None):
+            scaler.state_for(policy, self._group, self._device, lasting=True)
+        return self._state(entry)
+
+    def _reduced(self, states: Sequence[Any], forward: bool, flags: list[bool]) -> Sequence[Tensor]:
+        """The flags, then each entry's running amaxes, as their maximum over the ranks."""
+        device, slots = self._device, FORWARD_SLOTS if forward else BACKWARD_SLOTS
+        rows = [_on_device(tuple(flags), device)]
+        for state, entry in zip(states, self._entries, strict=True):
+            absent = (False,) * (slots * entry.gemms)
+            rows.append(_row(state, forward).to(device) if state else _on_device(absent, device))
+        # A maximum over ranks may drop a NaN on some of them; infinity has the same effect on all.
+        amaxes = torch.cat(rows).nan_to_num(torch.inf, torch.inf)
+        return all_reduce(amaxes, self._group, "max").split([len(row) for row in rows])
+
+    def _agree(self, new: Sequence[ScalingState]) -> None:
+        """Add the modules that are new to any rank, and drop those that no rank still has."""
+        modules = []
+        for state in sorted(new, key=lambda state: state.serial):
+            gemms = len(state.forward.scale) // FORWARD_SLOTS
+            shapes = getattr(registry.find(state.serial), "shapes", None)
+            modules.append(_Module(state.serial, gemms, shapes, state.key[0].key))
+        alive = [registry.find(entry.serial) is not None for entry in self._entries]
+        mine = (registry.count(), alive, modules)
+        counts, all_alive, all_modules = zip(*gather_objects(mine, self._group))
+        kept = [entry for entry, *flags in zip(self._entries, *all_alive) if any(flags)]
+        by_serial = len(set(counts)) == 1
+        own, added = _names(modules, by_serial), {}
+        for theirs in all_modules:
+            for name, module in _names(theirs, by_serial).items():
+                serial = own[name].serial if name in own else None
+                if by_serial and serial is None and module.serial not in self._known:
+                    twin = registry.find(module.serial)
+                    serial = (
+                        module.serial if twin and (twin.gemms, twin.shapes) == name[1:] else None
+                    )
+                added[name] = _Entry(serial, module.gemms, module.policy)
+        self._entries = [*kept, *added.values()]
+        self._known = {entry.serial for entry in self._entries}
+
+
+def _names(modules: Sequence[_Module], by_serial: bool) -> dict[Any, _Module]:
+    """Modules of one name are one module. If the ranks have built different numbers of modules,
+    serials mean nothing, and the new ones of each shape are paired in order."""
+    names, earlier = {}, collections.Counter[Any]()
+    for module in modules:
+        kind = (module.gemms, module.shapes)
+        names[module.serial if by_serial else earlier[kind], module.gemms, module.shapes] = module
+        earlier[kind] += 1
+    return names
+
+
+@functools.lru_cache(maxsize=1024)
+def _on_device(flags: tuple[bool, ...], device: torch.device) -> Tensor:
+    return torch.tensor(flags, dtype=torch.float32, device=device)
+
+
+def _row(state: ScalingState, forward: bool) -> Tensor:
+    return (state.forward if forward else state.backward).amax_history.data[0]
+
+
+def _written(states: Sequence[Any], rows: Sequence[Tensor], forward: bool) -> list[ScalingState]:
+    pairs = [(state, row) for state, row in zip(states, rows, strict=True) if state is not None]
+    if pairs:
+        torch._foreach_copy_(
+            [_row(state, forward) for state, _ in pairs], [row for _, row in pairs]
+        )
+    return [state for state, _ in pairs]
+
+
+# By process group, since a later one may take the name of one that was destroyed.
+_BY_GROUP: weakref.WeakKeyDictionary[Any, Exchange] = weakref.WeakKeyDictionary()
+
+
+def exchange_of(group: Group) -> Exchange:
+    key = process_group_of(group)
+    return _BY_GROUP.get(key) or _BY_GROUP.setdefault(key, Exchange(group))
