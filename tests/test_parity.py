@@ -4,9 +4,12 @@ import re
 
 import pytest
 import torch
+from conftest import GPUS
 from parity import DATA, checkpoints
 from parity.cases import CASES
 from parity.results import faults, recorded
+
+from transformer_engine.pytorch.attention import _backends
 
 # The other cases are of features that this library lacks.
 IMPLEMENTED = [
@@ -18,6 +21,14 @@ IMPLEMENTED = [
 def test_case_agrees(name, device):
     case = CASES[name]
     assert faults(name, case.run(device), case.tolerance) == []
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if re.match("(attention|layer)/", name)])
+@pytest.mark.parametrize("backend", ["triton", "sdpa", "unfused"] if GPUS else ["unfused"])
+def test_attention_agrees_under_the_later_back_ends(name, backend, monkeypatch):
+    chosen = tuple(each for each in _backends.BACKENDS if each.name in (backend, "unfused"))
+    monkeypatch.setattr(_backends, "BACKENDS", chosen[:1] if backend == "triton" else chosen)
+    assert faults(name, CASES[name].run([*GPUS, "cpu"][0]), CASES[name].tolerance) == []
 
 
 @pytest.mark.parametrize("name", checkpoints.MODULES)
