@@ -1,6 +1,7 @@
 """Every kind of parallelism, on four gloo ranks and on pairs of them."""
 
 import parallel_amaxes
+import parallel_data
 import parallel_layers
 import pytest
 import torch.distributed as dist
@@ -16,6 +17,8 @@ def on_each_rank(folder):
         parallel_layers.check_gathers(group)
         parallel_layers.check_bad_sizes(group)
         parallel_layers.check_tools(group)
+        parallel_data.check_data_parallel(group)
+    parallel_data.check_resuming(folder, dist.group.WORLD, pair)
     parallel_amaxes.check_amaxes(dist.group.WORLD)
     if dist.get_rank() < 2:
         parallel_layers.check_compiled_layer(pair)

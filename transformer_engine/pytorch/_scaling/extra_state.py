@@ -55,9 +55,29 @@ def _pickled_tensor(tensor: Tensor) -> _Reduced:
     return _Reduced(torch._utils._rebuild_tensor_v2, storage, *layout)
 
 
+class _Blob(Tensor):
+    """A plain tensor to all but `torch.distributed.checkpoint`, which saves it as an object. As a
+    tensor it would load only into one of the same size, and a new module's is empty."""
+
+    def __create_write_items__(self, name: str, _itself: object) -> list[Any]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        return [planner.WriteItem(metadata.MetadataIndex(name), planner.WriteItemType.BYTE_IO)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+
 def write(state: ScalingState | None) -> Tensor:
-    if state is None or state.device.type == "meta":
-        return empty()
+    return (
+        empty() if state is None or state.device.type == "meta" else _pickled(state)
+    ).as_subclass(_Blob)
+
+
+def _pickled(state: ScalingState) -> Tensor:
     algorithm = state.history.amax_algorithm
     without_functions = replace(
         state.recipe,

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from .._checks import check_choice
 from .._core.operand import Operand
+from ._shard import WeightShard
 from ._storage import FORMS, QuantizedTensorStorage
 
 if TYPE_CHECKING:
@@ -24,6 +25,10 @@ def _mapped(operand: Operand, function: Callable[[Tensor], Tensor]) -> Operand:
     forms = (getattr(operand, name) for name in FORMS)
     mapped = (None if form is None else function(form) for form in forms)
     return Operand(operand.shape, None, operand.cast, *mapped)
+
+
+def _is_whole_view(func: Any, x: Any, *layout: Any) -> bool:
+    return func is _aten.as_strided.default and layout == (list(x.shape), list(x.stride()), 0)
 
 
 class StraightThrough(torch.autograd.Function):
@@ -103,10 +108,16 @@ class QuantizedTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
-        if func in (_aten.detach.default, _aten.alias.default):
+        if func in (_aten.detach.default, _aten.alias.default) or _is_whole_view(func, *args):
             return first._wrap(first._operand, first.dtype, first._quantizer)
         if func is _aten.clone.default:
             return first._wrap(_mapped(first._operand, torch.clone), first.dtype, first._quantizer)
+        if func is _aten.new_zeros.default and isinstance(first, torch.nn.Parameter):
+            # This is how FSDP2 makes room for a rank's part of a parameter.
+            zeros = func(
+                torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs
+            )
+            return WeightShard(zeros, first._quantizer or first._default_quantizer())
 
         plain: dict[int, tuple[QuantizedTensor, Tensor]] = {}
 

@@ -133,6 +133,12 @@ class Float8CurrentScalingQuantizer(Quantizer):
         format = format_on(self.dtype, device)
         return Cast(Scaling.CURRENT, format, bool(self.force_pow_2_scales), self.amax_epsilon)
 
+    def _shared_by(self, group: Any, device: torch.device) -> Float8CurrentScalingQuantizer:
+        """One like it, for the parts of a tensor that the ranks of `group` hold."""
+        options: Any = {"with_amax_reduction": True, "amax_reduction_group": group}
+        options.update(force_pow_2_scales=self.force_pow_2_scales, amax_epsilon=self.amax_epsilon)
+        return Float8CurrentScalingQuantizer(self.dtype, device, **options)
+
     def _scaling_tensors(self, x: Tensor, cast: Cast) -> tuple[Cast, Tensor | None, Tensor | None]:
         _check_number("amax", self.amax, x.device)
         amax = self.amax.view(1)
