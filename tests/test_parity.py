@@ -13,7 +13,7 @@ from transformer_engine.pytorch.attention import _backends
 
 # The other cases are of features that this library lacks.
 IMPLEMENTED = [
-    name for name in CASES if re.match("(norm|linear|layer|quantize|attention)/|moe/grouped", name)
+    name for name in CASES if re.match("(norm|linear|layer|quantize|attention|moe)/", name)
 ]
 
 

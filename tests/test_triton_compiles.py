@@ -18,6 +18,8 @@ from triton_ahead import (
     grouped_launch,
     location_launches,
     norm_launches,
+    router_launches,
+    row_launches,
     spread_launches,
     usage,
 )
@@ -256,6 +258,7 @@ def test_every_triton_function_is_covered():
     launches = [gemm_launch(arch, *USUAL), *norm_launches(arch, *WIDEST[0])]
     launches += [*attention_launches(arch), *location_launches(arch)]
     launches += [grouped_launch(arch, "forward"), *spread_launches(arch)]
+    launches += [*row_launches(arch), *router_launches(arch)]
     launched = [launch.kernel for launch in launches]
     assert not uncovered(sources, launched), "add the kernel's launches to this file"
     new = "import triton\n@triton.jit\ndef new_kernel(): pass"

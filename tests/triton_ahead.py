@@ -19,7 +19,7 @@ from transformer_engine.pytorch._backend import triton_gemm, triton_norm
 from transformer_engine.pytorch._backend.flash import launch as flash
 from transformer_engine.pytorch._backend.flash.ops import Problem
 from transformer_engine.pytorch._backend.moe import launch as moe
-from transformer_engine.pytorch._backend.moe.layout import room_for
+from transformer_engine.pytorch._backend.moe.layout import Routing, room_for
 from transformer_engine.pytorch._backend.reference.scaling import FP8_DTYPES
 from transformer_engine.pytorch._backend.triton_launch import Launch
 
@@ -192,4 +192,26 @@ def spread_launches(arch, memory="aligned", dtype=torch.bfloat16, format=Fp8.E4M
     return [
         *moe.spread(arch, x, sizes, None, *forms, floats, floats, None, 0, *cast),
         *moe.spread(arch, x, sizes, out, *[None] * 5, 0, *PLAIN),
+    ]
+
+
+def row_launches(arch, memory="aligned", dtype=torch.bfloat16, experts=256):
+    """Gathering, scattering and clearing, each with all its optional tensors."""
+    x = empty((ROWS, 4096 + (memory == "odd")), dtype, memory)
+    places, probs = (empty((ROWS, experts), kind, memory) for kind in (torch.int32, torch.float32))
+    return [
+        *moe.gather(arch, x, probs, x, places, probs, probs),
+        *moe.scatter(arch, x, probs, probs, x, places, probs, probs, x),
+    ]
+
+
+def router_launches(arch, experts=256, score="sigmoid", over="chosen", groups=8):
+    logits, chosen = (
+        empty((ROWS, experts), kind, "aligned") for kind in (torch.float32, torch.bool)
+    )
+    routing = Routing(score, over, False, 2.5, 8, groups, max(groups // 2, 1))
+    bias = None if score == "softmax" else logits[0]
+    return [
+        *moe.route(arch, logits, chosen, logits, bias, *routing),
+        *moe.route_backward(arch, logits, logits, chosen, logits, *routing),
     ]

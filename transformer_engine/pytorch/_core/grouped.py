@@ -50,7 +50,8 @@ class GroupedDense(Dense):
         weights = [as_dtype(weight, dtype) for weight in weights]
         if own.weight is AS_IS:
             return Operand(shape, weights)
-        request, forms = own.weight, []
+        request = own.weight
+        forms: list[Any] = []
         scaling, padded = request.cast.scaling, [round_up(n, request.alignment) for n in shape]
         scale_type = torch.uint8 if scaling >= Scaling.MX_1D else torch.float32
         for wanted, size in ((request.rowwise, padded), (request.columnwise, padded[::-1])):
@@ -186,7 +187,7 @@ class GroupedDense(Dense):
         totals = [weight.main_grad if wanted else None for weight, wanted in zip(weights, needed)]
         _check_main_grads([total for total in totals if total is not None], factors.a.device)
         outer_product(totals, accumulate, rows, *factors)
-        _marked(totals[needed.index(True)], mark)
+        _marked(weights[needed.index(True)].main_grad, mark)
         hooked = [n and hasattr(w, "grad_added_to_main_grad") for w, n in zip(weights, needed)]
         if not any(hooked):
             return [None] * self.groups

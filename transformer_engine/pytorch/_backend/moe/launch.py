@@ -16,7 +16,9 @@ from ..gemm_call import Call
 from ..triton_gemm import _KIB_PER_STAGE, _against_spills, _inputs, _tile_size
 from ..triton_launch import Launch
 from .grouped import product_kernel, spread_kernel
-from .layout import Factors, is_stack, room_for, upload
+from .layout import SCORES, Factors, Routing, is_stack, room_for, upload
+from .router import route_backward_kernel, route_kernel
+from .rows import clear_kernel, gather_kernel, scatter_kernel
 
 
 def _power_of_two(least: int) -> int:
@@ -129,6 +131,65 @@ def spread(
         launch(Scaling.NONE, Fp8.E4M3, False, None, None, None, None, raised, None),
         launch(scaling, format, power_of_two, out, data, data_t, scale_inv, None, amax),
     ]
+
+
+def _row_constants(x: Tensor, places: Tensor) -> dict[str, Any]:
+    return {
+        "WIDE": tl.float64 if x.dtype == torch.float64 else tl.float32,
+        "COLUMNS": max(_power_of_two(places.shape[1]), 32),
+        "BLOCK": 2048 if x.shape[1] > 256 else 256,
+        "num_warps": 4 if x.shape[1] > 256 else 1,
+    }
+
+
+def gather(
+    arch: Arch, out: Tensor, out_extra: Any, x: Tensor, places: Tensor, weights: Any, extra: Any
+) -> list[Launch]:
+    (tokens, columns), (rows, n), constants = places.shape, x.shape, _row_constants(x, places)
+    arguments = [out, out_extra, x, places, weights, extra, rows, columns, n]
+    return [Launch(gather_kernel, tokens * ceil_div(n, constants["BLOCK"]), arguments, constants)]
+
+
+def scatter(
+    arch: Arch, out: Tensor, out_extra: Any, dots: Any, x: Tensor, places: Tensor, *others: Any
+) -> list[Launch]:
+    (tokens, columns), (rows, n), height = places.shape, out.shape, 16
+    filled = out.new_zeros(rows, dtype=torch.uint8)
+    arguments = [out, out_extra, dots, filled, x, places, *others, rows, columns, n]
+    tile = {"ROWS": height, "BLOCK": 128}
+    return [
+        Launch(scatter_kernel, tokens, arguments, _row_constants(x, places)),
+        Launch(clear_kernel, ceil_div(rows, height), [out, out_extra, filled, rows, n], tile),
+    ]
+
+
+def _router_launch(kernel: Any, tensors: list[Any], numbers: list[Any], r: Routing) -> Launch:
+    experts = tensors[0].shape[-1]
+    tokens, lanes = tensors[0].numel() // experts, max(_power_of_two(experts), 16)
+    constants = {
+        "SCORE": SCORES.index(r.score), "OVER": r.over, "KEEP_ALL": r.keep_all,
+        "TOKENS": max(256 // lanes, 1), "EXPERTS": lanes,
+        # Within one wave, a reduction needs no barrier.
+        "num_warps": min(max(lanes // 256, 1), 8),
+    }  # fmt: skip
+    programs = ceil_div(tokens, max(256 // lanes, 1))
+    return Launch(kernel, programs, [*tensors, tokens, experts, *numbers, r.scale], constants)
+
+
+def route(
+    arch: Arch, probs: Tensor, chosen: Tensor, logits: Tensor, bias: Any, *routing: Any
+) -> list[Launch]:
+    r, tensors = Routing(*routing), [probs, chosen.view(torch.uint8), logits, bias]
+    launch = _router_launch(route_kernel, tensors, [r.topk, r.groups, r.group_topk], r)
+    launch.constants["GROUPED"] = r.groups > 1
+    return [launch]
+
+
+def route_backward(
+    arch: Arch, dlogits: Tensor, dprobs: Tensor, chosen: Tensor, logits: Tensor, *routing: Any
+) -> list[Launch]:
+    tensors = [dlogits, dprobs, chosen.view(torch.uint8), logits]
+    return [_router_launch(route_backward_kernel, tensors, [], Routing(*routing))]
 
 
 def run(name: str, operands: Sequence[Any], device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""How groups of rows lie in memory.
+"""What the ops share with their callers, and how groups of rows lie in memory.
 
 Plain matrices are *tight*: each group follows the last. FP8 matrices are *spread*: each starts
 at a multiple of ALIGNMENT rows, with zeros between, so no block of scales holds rows of two groups.
@@ -68,3 +68,19 @@ def each(matrices: Sequence[Any]) -> Sequence[Any]:
 
 def is_stack(matrices: Sequence[Any]) -> bool:
     return matrices[0] is not None and matrices[0].ndim == 3
+
+
+SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
+TINY = 1e-20  # added to a sum of scores, which may be 0
+
+
+class Routing(NamedTuple):
+    """What the router does."""
+
+    score: str
+    over: str  # whose scores are normalized to add up to 1: "all", "chosen" or "none"
+    keep_all: bool  # the probabilities of experts that were not chosen stay
+    scale: float
+    topk: int
+    groups: int
+    group_topk: int

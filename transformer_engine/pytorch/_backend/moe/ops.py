@@ -29,6 +29,8 @@ _SCALES = (
     "Tensor(e!)? amax, Tensor? scale, int slot, int scaling, int format, bool power_of_two, "
     "float epsilon"
 )
+_ROUTING = "str score, str over, bool keep_all, float scale, int topk, int groups, int group_topk"
+_MAPPED = "Tensor x, Tensor places, Tensor? weights, Tensor? extra"
 _SCHEMAS = {
     "product": f"Tensor(a!) out, Tensor? bias, bool b_transposed, {_FACTORS}",
     "outer_product": f"Tensor(a!)[] out, bool accumulate, SymInt rows, {_FACTORS}",
@@ -36,6 +38,10 @@ _SCHEMAS = {
     f"Tensor(d!)? scale_inv, {_SCALES}",
     "quantize_stack": "Tensor[] x, Tensor(a!)? data, Tensor(b!)? scale_inv, Tensor(c!)? data_t, "
     f"Tensor(d!)? scale_inv_t, {_SCALES}",
+    "gather": f"Tensor(a!) out, Tensor(b!)? out_extra, {_MAPPED}",
+    "scatter": f"Tensor(a!) out, Tensor(b!)? out_extra, Tensor(c!)? dots, {_MAPPED}, Tensor? other",
+    "route": f"Tensor(a!) probs, Tensor(b!) chosen, Tensor logits, Tensor? bias, {_ROUTING}",
+    "route_backward": f"Tensor(a!) dx, Tensor dprobs, Tensor chosen, Tensor logits, {_ROUTING}",
 }
 
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ....common._formats import Scaling, round_up
 from ..reference.quantize import as_matrix, quantize
 from ..reference.scaling import decoded
-from .layout import ALIGNMENT, Factors, each
+from .layout import ALIGNMENT, TINY, Factors, Routing, each
 
 
 def _groups(sizes: Tensor, rows: int) -> Iterator[tuple[int, slice, slice]]:
@@ -91,3 +92,93 @@ def spread(
             None if data_t is None else data_t[:, rows], None,
             own(scale, group), own(amax, group), None, None, *cast,
         )  # fmt: skip
+
+
+def _present(places: Tensor, rows: int) -> tuple[Any, Tensor]:
+    """The tokens and columns that have a place, and those places."""
+    where = (places >= 0).nonzero(as_tuple=True)
+    if (places >= rows).any():
+        raise ValueError(f"inp has {rows} rows, fewer than its map or its sizes ask for.")
+    return where, places[where].long()
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def gather(
+    out: Tensor, out_extra: Any, x: Tensor, places: Tensor, weights: Any, extra: Any
+) -> None:
+    """`out[t]` is the sum of `x[places[t, c]] * weights[t, c]`, and `out_extra[t, c]` is
+    `extra[places[t, c]]`. A place of -1 gives 0."""
+    where, place = _present(places, len(x))
+    rows = _wide(x[place])
+    rows = rows if weights is None else rows * weights[where][:, None].to(rows.dtype)
+    out.copy_(rows.new_zeros(out.shape).index_add_(0, where[0], rows))
+    if extra is not None:
+        out_extra.zero_()[where] = extra[place]
+
+
+def scatter(
+    out: Tensor, out_extra: Any, dots: Any, x: Tensor, places: Tensor, weights: Any, extra: Any,
+    other: Any,
+) -> None:  # fmt: skip
+    """`out[places[t, c]] = x[t] * weights[t, c]` and `out_extra[places[t, c]] = extra[t, c]`, with
+    0 elsewhere. `dots[t, c]` is the dot product of `x[t]` and `other[places[t, c]]`."""
+    where, place = _present(places, len(out))
+    rows = _wide(x[where[0]])
+    if dots is not None:
+        dots.zero_()[where] = (rows * other[place]).sum(1).to(dots.dtype)
+    rows = rows if weights is None else rows * weights[where][:, None].to(rows.dtype)
+    out.zero_()[place] = rows.to(out.dtype)
+    if extra is not None:
+        out_extra.zero_()[place] = extra[where]
+
+
+def _scores(logits: Tensor, pool: Tensor, score: str) -> tuple[Tensor, Tensor]:
+    """Those of `pool` before they are normalized, and their derivatives."""
+    if score == "softmax":
+        values = slopes = logits.masked_fill(~pool, -torch.inf).softmax(-1)
+    elif score == "sigmoid":
+        values, slopes = logits.sigmoid(), logits.sigmoid() * (-logits).sigmoid()
+    else:
+        values = F.softplus(logits).sqrt()
+        slopes = logits.sigmoid() / (2 * values.clamp(min=TINY))
+    return values.where(pool, 0), slopes
+
+
+def _top(keys: Tensor, pool: Tensor, count: int) -> Tensor:
+    keys = keys.nan_to_num(torch.inf, torch.inf).masked_fill(~pool, -torch.inf)
+    best = keys.argsort(dim=-1, descending=True, stable=True)[..., :count]
+    return torch.zeros_like(keys, dtype=torch.bool).scatter_(-1, best, True)
+
+
+def route(probs: Tensor, chosen: Tensor, logits: Tensor, bias: Any, *routing: Any) -> None:
+    """See `fused_topk_with_score_function`."""
+    r, logits = Routing(*routing), logits.float()
+    every = allowed = torch.ones_like(chosen)
+    keys = logits
+    if r.score != "softmax" or r.over == "all":
+        keys = _scores(logits, every, r.score)[0] + (0 if bias is None else bias)
+    if r.groups > 1:
+        size = keys.shape[-1] // r.groups
+        merits = keys.unflatten(-1, (r.groups, size)).topk(r.topk // r.group_topk).values.sum(-1)
+        allowed = _top(merits, every[..., : r.groups], r.group_topk).repeat_interleave(size, -1)
+    chosen.copy_(_top(keys, allowed, r.topk))
+    scores, _ = _scores(logits, every if r.over == "all" else chosen, r.score)
+    if r.over != "none":
+        scores = scores / (scores.sum(-1, keepdim=True) + TINY)
+    probs.copy_((scores * r.scale).where(every if r.keep_all else chosen, 0))
+
+
+def route_backward(
+    dlogits: Tensor, dprobs: Tensor, chosen: Tensor, logits: Tensor, *routing: Any
+) -> None:
+    r, every = Routing(*routing), torch.ones_like(chosen)
+    pool = every if r.over == "all" else chosen
+    grads = (dprobs.float() * r.scale).where(every if r.keep_all else chosen, 0)
+    scores, slopes = _scores(logits.float(), pool, r.score)
+    if r.over != "none":
+        total = scores.sum(-1, keepdim=True) + TINY
+        grads = (grads - (grads * scores).sum(-1, keepdim=True) / total) / total
+    dlogits.copy_((grads * slopes).where(pool, 0))
