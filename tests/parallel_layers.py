@@ -120,6 +120,44 @@ def check_gathers(group):
         check_gathering(group, RECIPES[mode], 7, False)
 
 
+def check_overlap(group):
+    """The same results as without, from a part of the sequence for each rank."""
+    parallel = {"tp_group": group, "sequence_parallel": True, "set_parallel_mode": True}
+    options = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "device": "cpu", **parallel}
+
+    def run(layer, mode, tokens):
+        torch.manual_seed(group.rank())
+        x = torch.randn(tokens // 8, 8, 32, requires_grad=True)
+        with collectives() as sent:
+            y = under(mode, group)(layer)(x)
+            grads = torch.autograd.grad(y.square().sum(), [*layer.parameters(), x])
+        counts = [sum(name == kind for name, *_ in sent) for kind in ("broadcast_", "reduce_")]
+        return [y, *grads], [count // group.size() for count in counts]
+
+    def compare(build, mode, tokens, counts):
+        results = []
+        for overlaps in (False, True):
+            torch.manual_seed(0)
+            layer = build()
+            if overlaps:
+                te.initialize_ub([tokens * group.size(), 32], group.size())
+            results.append(run(layer, mode, tokens))
+            te.destroy_ub()
+        (want, none), (got, found) = results
+        assert (none, found) == ([0, 0], counts), (mode, tokens, none, found)
+        assert max(map(error, got, want)) < (1e-5 if mode == "plain" else 0.02), (mode, tokens)
+
+    def layer(**more):
+        return lambda: te.TransformerLayer(32, 64, 4, ub_tp_comm_overlap=True, **options, **more)
+
+    compare(layer(), "plain", 8, [4, 2])
+    compare(layer(ub_overlap_rs_dgrad=True), "delayed", 16, [4, 4])
+    compare(layer(ub_overlap_rs=False), "current", 16, [4, 0])
+    compare(layer(), "delayed", 8, [0, 0])  # a part would not be aligned
+    for mode in ("block", "mxfp8"):
+        compare(layer(ub_overlap_rs_dgrad=True), mode, 128, [0, 4])
+
+
 def check_bad_sizes(group):
     size, parallel = group.size(), {"tp_group": group, "sequence_parallel": True, "device": "cpu"}
     with pytest.raises(ValueError, match="out_features"):

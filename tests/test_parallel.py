@@ -1,4 +1,4 @@
-"""Every kind of parallelism, on four gloo ranks and on pairs of them."""
+"""Every kind of parallelism, on four gloo ranks and on two of them."""
 
 import parallel_amaxes
 import parallel_data
@@ -12,16 +12,18 @@ pytestmark = pytest.mark.level2
 
 def on_each_rank(folder):
     pair, _ = dist.new_subgroups(2)
-    for group in (dist.group.WORLD, pair):
+    first_pair = [pair] if dist.get_rank() < 2 else []
+    for group in (dist.group.WORLD, *first_pair):
         parallel_layers.check_layers(group)
         parallel_layers.check_gathers(group)
+        parallel_layers.check_overlap(group)
         parallel_layers.check_bad_sizes(group)
         parallel_layers.check_tools(group)
         parallel_data.check_data_parallel(group)
     parallel_data.check_resuming(folder, dist.group.WORLD, pair)
     parallel_amaxes.check_amaxes(dist.group.WORLD)
-    if dist.get_rank() < 2:
-        parallel_layers.check_compiled_layer(pair)
+    for group in first_pair:
+        parallel_layers.check_compiled_layer(group)
 
 
 def test_several_ranks_equal_one(tmp_path):

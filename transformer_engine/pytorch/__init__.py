@@ -21,6 +21,7 @@ from .module import (
     Linear,
     RMSNorm,
 )
+from .module.base import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from .permutation import (
     moe_permute,
     moe_permute_and_pad_with_probs,
@@ -87,13 +88,16 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "UserBufferQuantizationMode",
     "autocast",
     "backends_used",
     "checkpoint",
+    "destroy_ub",
     "fp8_autocast",
     "fp8_model_init",
     "get_cpu_offload_context",
     "get_default_recipe",
+    "initialize_ub",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",

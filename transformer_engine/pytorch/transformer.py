@@ -37,7 +37,8 @@ class TransformerLayer(torch.nn.Module):
         drop_path_rate: The probability of dropping self-attention, and the MLP, for a whole
             sequence in training; in "thd", for a token.
         attn_input_format: "sbhd", "bshd" or "thd".
-        seq_length, micro_batch_size, ub_*: Speed hints, with no effect.
+        ub_*: See `initialize_ub`. They count only with `ub_tp_comm_overlap`.
+        seq_length, micro_batch_size: Speed hints, with no effect.
     """
 
     def __init__(
@@ -139,6 +140,10 @@ class TransformerLayer(torch.nn.Module):
             "return_layernorm_output": post_norm,
             "normalization": normalization,
             "zero_centered_gamma": zero_centered_gamma,
+            "ub_overlap_ag": ub_tp_comm_overlap and ub_overlap_ag,
+            "ub_overlap_rs": ub_tp_comm_overlap and ub_overlap_rs,
+            "ub_overlap_rs_dgrad": ub_tp_comm_overlap and ub_overlap_rs_dgrad,
+            "ub_bulk_wgrad": ub_tp_comm_overlap and ub_bulk_wgrad,
             "params_dtype": params_dtype,
             "device": device,
         }

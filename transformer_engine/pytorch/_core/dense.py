@@ -69,6 +69,9 @@ class Dense(Stage):
     save_original_input: bool = False
     groups: int = 1  # of rows, each with a weight and scales of its own. See grouped.py
 
+    # The two products whose rows are tokens. See overlap.py
+    _fp8_product, _plain_product = staticmethod(fp8_product), staticmethod(plain_product)
+
     def parameters(self, width: int) -> Shapes:
         weight, bias = (self.features, width), (self.features,)
         return {f"{self.prefix}weight": weight, f"{self.prefix}bias": bias}
@@ -125,9 +128,9 @@ class Dense(Stage):
         y = run.empty((*x.shape[:-1], self.features), dtype)
         if own.fp8:
             a, b = (x.data, x.scale_inv, x.cast), (w.data, w.scale_inv, w.cast)
-            fp8_product(run, y, a, b, own.fast[0], bias, addend)
+            y = self._fp8_product(run, y, a, b, own.fast[0], bias, addend)
         else:
-            plain_product(run, y, x.plain, w.plain, (False, False), bias, addend)
+            y = self._plain_product(run, y, x.plain, w.plain, (False, False), bias, addend)
 
         for_dw: Saved = (None, None)
         for_dx: Saved = (None, None)
@@ -169,11 +172,11 @@ class Dense(Stage):
         dx = run.empty((*dy.shape[:-1], step.width), dtype)
         if own.backward == "fp8":
             a, b = (dy.data, dy.scale_inv, dy.cast), (w, scale, own.weight.cast)
-            return _marked(fp8_product(run, dx, a, b, own.fast[1]), dy, own)
+            return _marked(self._fp8_product(run, dx, a, b, own.fast[1]), dy, own)
         if own.backward == "dequantized":
             kept = Operand((self.features, step.width), None, own.weight.cast, w, scale)
             w = dequantize(run.ops, kept, dtype)
-        return plain_product(run, dx, dy.plain, as_dtype(w, dtype), (False, True))
+        return self._plain_product(run, dx, dy.plain, as_dtype(w, dtype), (False, True))
 
     def _weight_gradient(
         self, run: Run, step: Step, dy: Operand, saved: Sequence[Any], out: Tensor, accumulate: bool

@@ -24,7 +24,10 @@ def gathered(run: Run, x: Tensor, request: Request, group: Group) -> Operand:
     shape = (len(x) * group.size, *x.shape[1:])
     if not (request.plain or request.column_sum) and tokens:
         if scaling in (Scaling.TENSOR, Scaling.CURRENT):
-            return _with_one_scale(run, x, shape, request, group)
+            part = cast_alike(run, x, request, group)
+            data = _joined(part.data, 0, group, _padded_size(shape, request))
+            whole = Operand(shape, None, request.cast, data, part.scale_inv)
+            return run.with_transpose(whole) if request.columnwise else whole
         block = _BLOCK_LENGTHS.get(scaling)
         # A block of the column-wise form is a run of tokens, which must lie on one rank.
         if block and not (request.columnwise and tokens % block):
@@ -55,9 +58,8 @@ def _shared_scale(run: Run, x: Tensor, request: Request, group: Group) -> Tensor
     return scale_from_amax(largest, cast.format.max, cast.power_of_two, cast.epsilon)
 
 
-def _with_one_scale(
-    run: Run, x: Tensor, shape: Sequence[int], request: Request, group: Group
-) -> Operand:
+def cast_alike(run: Run, x: Tensor, request: Request, group: Group) -> Operand:
+    """This rank's rows, unpadded, with one scale that is the same on all ranks."""
     delayed, amax = request.cast.scaling == Scaling.TENSOR, run.amaxes[request.slot]
     scale = run.scales[request.slot] if delayed else _shared_scale(run, x, request, group)
     rows = Request(request.cast._replace(scaling=Scaling.TENSOR), False, True)
@@ -71,9 +73,7 @@ def _with_one_scale(
         torch._assert_async((both[:, 0] == scale).all(), message)
         if amax is not None:
             amax.copy_(both[:, 1].amax())
-    data = _joined(part.data, 0, group, _padded_size(shape, request))
-    whole = Operand(shape, None, request.cast, data, part.scale_inv)
-    return run.with_transpose(whole) if request.columnwise else whole
+    return part
 
 
 def _in_blocks(

@@ -22,7 +22,7 @@ class Run:
     """One pass. `slots` are delayed scaling's scales and amaxes, or NO_SLOTS."""
 
     __slots__ = (
-        "_workspace", "_workspace_bytes", "amaxes", "empty", "extras", "main_grads", "ops",
+        "_workspace", "_workspace_bytes", "amaxes", "empty", "extras", "link", "main_grads", "ops",
         "postponed", "scales", "skip", "weights",
     )  # fmt: skip
 
@@ -36,6 +36,7 @@ class Run:
         self.skip: Tensor | None = None  # what travels around the chain, as a residual
         self.main_grads: Any = None  # backward: where weight gradients accumulate
         self.postponed: Any = None  # backward: the list of jobs, if weight gradients are to wait
+        self.link: Any  # set by the stages of overlap.py, for each other
 
     def for_later(self) -> Run:
         """A copy for a postponed job, which keeps neither the job nor the workspace alive."""

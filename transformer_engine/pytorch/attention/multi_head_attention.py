@@ -48,7 +48,8 @@ class MultiheadAttention(torch.nn.Module):
         rotary_pos_interleaved: RoPE pairs are neighbours.
         qk_norm_type: None, "L2Normalization", "RMSNorm" or "LayerNorm", on each head of q and k.
         qk_norm_before_rope: Normalize q and k before RoPE, not after.
-        seq_length, micro_batch_size, ub_*: Speed hints, with no effect.
+        ub_*: See `initialize_ub`.
+        seq_length, micro_batch_size: Speed hints, with no effect.
     """
 
     def __init__(
@@ -162,6 +163,10 @@ class MultiheadAttention(torch.nn.Module):
             "tp_size": tp_size,
             "get_rng_state_tracker": get_rng_state_tracker,
             "sequence_parallel": self.sequence_parallel,
+            "ub_overlap_ag": ub_overlap_ag,
+            "ub_overlap_rs": ub_overlap_rs,
+            "ub_overlap_rs_dgrad": ub_overlap_rs_dgrad,
+            "ub_bulk_wgrad": ub_bulk_wgrad,
             "params_dtype": params_dtype,
             "device": device,
         }

@@ -1,6 +1,7 @@
 """Linear layers and norms."""
 
 from ._norms import LayerNorm, RMSNorm
+from .base import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from .fp8_padding import Fp8Padding, Fp8Unpadding
 from .grouped_linear import GroupedLinear
 from .layernorm_linear import LayerNormLinear
@@ -16,4 +17,7 @@ __all__ = [
     "LayerNormMLP",
     "Linear",
     "RMSNorm",
+    "UserBufferQuantizationMode",
+    "destroy_ub",
+    "initialize_ub",
 ]

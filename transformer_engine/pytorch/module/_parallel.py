@@ -13,6 +13,7 @@ from .._backend.device import Device
 from .._checks import check_choice, check_size, divide
 from .._collectives import Group, check_same_shape, group_of
 from .._core.norm import Norm
+from .._core.overlap import Overlap
 from .._core.plumbing import Tap, after_rows, before_columns
 from .._core.postponed import Backlog
 from .._core.stage import Stage
@@ -37,6 +38,7 @@ class ParallelModule(GemmModule):
     )
     rng_tracker_name: str | None = None
     _has_checked_shards = False
+    _overlap = Overlap()
     _specs: dict[str, Spec]
 
     def __init__(

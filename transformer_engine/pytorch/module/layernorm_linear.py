@@ -9,6 +9,7 @@ import torch
 
 from .._backend.device import Device
 from .._checks import check_choice
+from .._core.overlap import Overlap
 from .._core.plan import chain_of
 from ._parallel import FusedNorm
 from ._parameters import Initializer
@@ -56,6 +57,7 @@ class LayerNormLinear(Projection, FusedNorm):
     ) -> None:
         parallelism = (tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         super().__init__(name, *parallelism, fuse_wgrad_accumulation, delay_wgrad_compute)
+        self._overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_wgrad)
         if self.tp_size > 1:  # a rank would normalize only its own features
             check_choice("parallel_mode", parallel_mode, (None, "column"))
         self.ub_name = ub_name
@@ -67,7 +69,7 @@ class LayerNormLinear(Projection, FusedNorm):
 
     def _build_chains(self) -> None:
         stages = (*self._norm_stages(self._gather()), *self._product_stages())
-        self._chain = chain_of(self.in_features, *stages)
+        self._chain = chain_of(self.in_features, *self._overlap.applied(stages))
 
     def forward(
         self,

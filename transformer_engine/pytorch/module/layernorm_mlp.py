@@ -15,6 +15,7 @@ from .._backend.device import Device
 from .._checks import check_size, divide
 from .._core.activation import activation_stage
 from .._core.dense import Dense
+from .._core.overlap import Overlap
 from .._core.plan import chain_of
 from .._core.plumbing import Bias
 from ._parallel import FusedNorm, ParallelModule, with_bias
@@ -76,6 +77,7 @@ class LayerNormMLP(ParallelModule, FusedNorm):
     ) -> None:
         parallelism = (tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         super().__init__(name, *parallelism, fuse_wgrad_accumulation, delay_wgrad_compute)
+        self._overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_wgrad)
         check_size("hidden_size", hidden_size)
         check_size("ffn_hidden_size", ffn_hidden_size)
         self.hidden_size, self.use_bias, self.return_bias = (
@@ -109,7 +111,8 @@ class LayerNormMLP(ParallelModule, FusedNorm):
         reduction = self._communication("row", self.set_parallel_mode)
         self._late_bias = bool(reduction) and self.use_bias and not self.return_bias
         tail = [*reduction, Bias("fc2_")] if self._late_bias else reduction
-        self._chain = chain_of(self.hidden_size, *norm, fc1, activation, fc2, *tail)
+        stages = self._overlap.applied((*norm, fc1, activation, fc2, *tail))
+        self._chain = chain_of(self.hidden_size, *stages)
         block = (self._norm(opens_skip=True), fc1, activation, replace(fc2, adds_skip=True))
         self._block_chain = chain_of(self.hidden_size, *block)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._backend.device import Device
+from .._core.overlap import Overlap
 from .._core.plan import chain_of
 from ._parameters import Initializer
 from ._projection import Projection, Split
@@ -21,7 +22,8 @@ class Linear(Projection):
     ("column") or inputs ("row") over `tp_group`; with `sequence_parallel`, dimension 0 is split
     wherever features are not. `fuse_wgrad_accumulation` adds the weight's gradient to
     `weight.main_grad`. `save_original_input` keeps the input, not an FP8 copy, for the backward
-    pass. The `ub_*` options and `symmetric_ar_type` are speed hints, and have no effect.
+    pass. `delay_wgrad_compute` leaves the weight's gradient to `backward_dw`. See `initialize_ub`
+    for the `ub_*` options. `symmetric_ar_type` is a speed hint, and has no effect.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Linear(Projection):
     ) -> None:
         parallelism = (tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         super().__init__(name, *parallelism, fuse_wgrad_accumulation, delay_wgrad_compute)
+        self._overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_wgrad)
         self.rng_tracker_name, self.ub_name = rng_tracker_name, ub_name
         self.save_original_input = save_original_input
         options = (init_method, bias, return_bias, parallel_mode, parameters_split)
@@ -61,7 +64,8 @@ class Linear(Projection):
         self._finish(specs, params_dtype, device)
 
     def _build_chains(self) -> None:
-        self._chain = chain_of(self.in_features, *self._gather(), *self._product_stages())
+        stages = (*self._gather(), *self._product_stages())
+        self._chain = chain_of(self.in_features, *self._overlap.applied(stages))
 
     def forward(
         self,
