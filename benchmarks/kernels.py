@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from timing import Step, graph_us
+from timing import Step, graph_us, wall_us
 
 import transformer_engine.pytorch as te
 from transformer_engine.common._formats import Cast, Scaling
@@ -108,6 +108,34 @@ def norm(kind: type[torch.nn.Module], width: int, backward: bool) -> Workload:
     return lambda: torch.autograd.grad(module(x), leaves, dy), 5 * x.nbytes
 
 
+def adam(dtype: torch.dtype, **options: Any) -> Workload:
+    """268M parameters. A gradient is read, and the parameter and its states are also written."""
+    params = [torch.nn.Parameter(normal(4096, 1024, dtype=dtype)) for _ in range(64)]
+    optimizer = te.optimizers.FusedAdam(params, **options)
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizer.step()
+    states = size_of(*optimizer.state[params[0]].values())
+    reads_param = not optimizer.master_weights or optimizer.store_param_remainders
+    return optimizer.step, 64 * ((2 + reads_param) * params[0].nbytes + 2 * states)
+
+
+def gradients(function: Callable[..., Any], lists: int, option: Any) -> Workload:
+    grads = [normal(4096, 1024, dtype=torch.float32) for _ in range(64)]
+    flag = torch.zeros(1, dtype=torch.int32, device="cuda")
+    return partial(function, 0, flag, [grads] * lists, option), lists * size_of(*grads)
+
+
+def optimizer_workloads() -> Iterator[tuple[str, Callable[[], Workload]]]:
+    """These are timed with their Python, which goes through every tensor of the list."""
+    master = partial(adam, torch.bfloat16, master_weights=True)
+    yield "Adam 268M, float32", partial(adam, torch.float32)
+    yield "Adam 268M, bf16 and master weights", master
+    yield "Adam 268M, bf16 and remainders", partial(master, store_param_remainders=True)
+    yield "multi-tensor scale", partial(gradients, te.optimizers.multi_tensor_scale, 2, 1.0)
+    yield "multi-tensor L2 norm", partial(gradients, te.optimizers.multi_tensor_l2norm, 1, False)
+
+
 def workloads() -> Iterator[tuple[str, Callable[[], Workload]]]:
     both = {name: Request(how, False, True, True) for name, how in CASTS.items()}
     yield "copy", copy
@@ -137,11 +165,12 @@ def workloads() -> Iterator[tuple[str, Callable[[], Workload]]]:
 def main(pattern: str = "") -> None:
     print(f"{torch.cuda.get_device_name()}\n{'kernel':46}{'us':>8}{'TB/s':>7}")
     with torch.cuda.stream(torch.cuda.Stream()):
-        for name, build in workloads():
-            if re.search(pattern, name):
-                step, size = build()
-                time = graph_us(step)
-                print(f"{name:46}{time:8.0f}{size / time / 1e6:7.2f}", flush=True)
+        for timer, rows in ((graph_us, workloads()), (wall_us, optimizer_workloads())):
+            for name, build in rows:
+                if re.search(pattern, name):
+                    step, size = build()
+                    time = timer(step)
+                    print(f"{name:46}{time:8.0f}{size / time / 1e6:7.2f}", flush=True)
 
 
 if __name__ == "__main__":

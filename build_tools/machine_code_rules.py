@@ -60,7 +60,13 @@ EXPECTED = {
     **_for_type("Half", 8),
     **_for_type("float", 16),
     "transpose_kernel": Least(loads_8=8, stores_16=4),
+    # A run of four values is 16 bytes in float32, and 8 in the other dtypes.
+    "adam_kernel": Least(loads_16=4, stores_16=5, loads_8=5, stores_8=6),
+    "sgd_kernel": Least(loads_16=3, stores_16=3, loads_8=3, stores_8=3),
+    "rescale_kernel": Least(loads_16=1, stores_16=1, loads_8=1, stores_8=1),
+    "partial_norms_kernel": Least(loads_16=1, loads_8=1),
     # These have no aligned path: a thread takes one float32 of each row of a small matrix.
+    "compute_scales_kernel": Least(),
     "sum_columns_kernel": Least(),
     "update_scales_kernel": Least(),
 }

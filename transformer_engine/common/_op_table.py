@@ -260,6 +260,89 @@ _TABLE = (
     ),
 )
 
+NORM_CHUNK = 4096  # kChunk in csrc/kernels/tensor_list.h
+
+_COPY = _maybe("copy", "float", "*n", "write")  # of the new `param`, in another dtype
+_SKIP = _maybe("skip", "int32", "1")  # unless it is 0, nothing is written
+_OVERFLOW = Tensor("overflow", "int32", "1", "update")  # set to 1 by an infinity or a NaN
+
+
+def _attributes(kind: type, names: str) -> tuple[Attribute, ...]:
+    return tuple(Attribute(name, kind) for name in names.split())
+
+
+# An optional tensor may be absent from some items of a batch. A `device_` tensor takes the place
+# of the attribute of that name, so that a graph can be replayed with other values.
+_MULTI_TENSOR_TABLE = (
+    Op(
+        "adam",
+        (
+            Tensor("grad", "float", "*n", "update"),  # written only with `inv_scale`
+            Tensor("param", "float", "*n", "update"),
+            Tensor("exp_avg", "float", "*n", "update"),
+            Tensor("exp_avg_sq", "float", "*n", "update"),
+            _COPY,
+            # The bits of an int16. Added to those of a bfloat16 `param`, they give a float32.
+            _maybe("remainder", "bfloat16", "*n", "update"),
+            _SKIP,
+            _maybe("device_step", "int32", "1"),
+            _maybe("device_lr", "float32", "1"),
+            _maybe("inv_scale", "float32", "1"),  # multiplies the gradient
+            Attribute("lr", float),
+            Attribute("step", int),  # from 1
+            *_attributes(float, "beta1 beta2 eps weight_decay"),
+            *_attributes(bool, "decoupled bias_correction"),
+        ),
+        batched=True,
+    ),
+    Op(
+        "sgd",
+        (
+            Tensor("grad", "float", "*n"),
+            Tensor("param", "float", "*n", "update"),
+            _maybe("velocity", "float", "*n", "update"),  # if `first`, it starts as the gradient
+            _COPY,
+            _SKIP,
+            *_attributes(float, "lr momentum dampening weight_decay inv_scale"),
+            *_attributes(bool, "nesterov decay_after_momentum first"),
+        ),
+        batched=True,
+    ),
+    Op(
+        "rescale",  # out = x * factor. They may be one tensor
+        (
+            Tensor("x", "float", "*n"),
+            Tensor("out", "float", "*n", "write"),
+            _maybe("device_factor", "float32", "1"),
+            _OVERFLOW,  # in x
+            Attribute("factor", float),
+        ),
+        batched=True,
+    ),
+    Op(
+        "partial_norms",  # L2, of x * inv_scale. Runs of NORM_CHUNK values go to the parts in turn
+        (
+            Tensor("x", "float", "*n"),
+            _maybe("inv_scale", "float32", "1"),
+            Tensor("norms", "float32", "parts", "write"),
+            _OVERFLOW,  # in the norms
+        ),
+        batched=True,
+    ),
+    Op(
+        "compute_scales",
+        (
+            Tensor("amax", "float32", "*n"),
+            Tensor("scale", "float32", "*n", "write"),
+            Tensor("scale_inv", "float32", "*n", "write"),
+            Attribute("fp8_max", float),
+            Attribute("power_of_two", bool),
+            Attribute("epsilon", float),
+        ),
+        batched=True,
+    ),
+)
+
 # With `starts_q`, the batch is 1 and holds packed sequences. Tokens of no sequence are neither read
 # nor written. The values of the int32 operands are trusted: each rises, and stays in its tensor.
 _ATTENTION = (
@@ -313,6 +396,6 @@ _ATTENTION_TABLE = (
     ),
 )
 
-OPS = {op.name: op for op in _TABLE}  # each has a kernel and a reference
+OPS = {op.name: op for op in _TABLE + _MULTI_TENSOR_TABLE}  # each has a kernel and a reference
 ALL_OPS = OPS | {op.name: op for op in _ATTENTION_TABLE}
 ENUMS = (Fp8, Scaling, Activation, AttentionLibrary)

@@ -1,5 +1,6 @@
 """Transformer Engine for PyTorch."""
 
+from . import optimizers
 from ._backend.report import backends_used
 from .attention import (
     DotProductAttention,
@@ -109,6 +110,7 @@ __all__ = [
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
+    "optimizers",
     "parallel_cross_entropy",
     "quantized_model_init",
 ]

@@ -10,6 +10,7 @@ import torch
 
 from ...common._formats import PLAIN, Fp8, Scaling, ceil_div, round_up, scale_shape
 from ...common._op_table import Activation, Op, Tensor
+from .._checks import FLOATS
 
 Pick = Callable[[Sequence[Any]], Any]  # chooses one of the options; the first is the simplest
 # By name: sizes, attributes, and for a tensor either itself or whether it is given.
@@ -208,6 +209,63 @@ def update_scales(pick: Pick) -> Values:
         "fp8_max": pick(list(Fp8)).max,
     }
     return values | flags(pick, "most_recent") | {"margin": pick([0, 2])}
+
+
+def _flat(pick: Pick, *names: str) -> Values:
+    """Tensors of one size, around the ends of a run, a round and a chunk, each of any dtype."""
+    n = pick([1000, 1, 7, 1024, 4096, 4099, 13001, 0])
+    return {"n": n} | {name: torch.randn(n).to(pick(FLOATS)) for name in names}
+
+
+def _number(pick: Pick, *options: float | None) -> torch.Tensor | None:
+    """A float32 or an int32 on the device, or none."""
+    if (number := pick(options)) is None:
+        return None
+    return torch.tensor([number], dtype=torch.int32 if isinstance(number, int) else torch.float32)
+
+
+def adam(pick: Pick) -> Values:
+    values = _flat(pick, "grad", "param", "exp_avg", "exp_avg_sq")
+    values["exp_avg_sq"] = values["exp_avg_sq"].abs() + 0.01
+    values |= flags(pick, "copy", "decoupled", "bias_correction")
+    values |= {"skip": _number(pick, None, 0, 0, 1), "inv_scale": _number(pick, None, 0.3)}
+    values |= {"step": pick([1, 3, 100000]), "device_step": _number(pick, None, 2)}
+    values |= {"lr": 0.25, "device_lr": _number(pick, None, 0.5), "eps": pick([1e-8, 0.1])}
+    values |= {"beta1": pick([0.9, 0.0]), "beta2": 0.999, "weight_decay": pick([0.0, 0.3])}
+    if pick([False, False, True]):  # a step would leave the last bits to the card's rounding
+        values |= {"param": values["param"].bfloat16(), "lr": 0.0, "device_lr": None}
+        values["remainder"] = torch.randn(values["n"]).bfloat16()
+    return values
+
+
+def sgd(pick: Pick) -> Values:
+    values = _flat(pick, "grad", "param", *pick([["velocity"], []]))
+    values |= flags(pick, "copy", "nesterov", "decay_after_momentum", "first")
+    values |= {name: pick([0.0, 0.3]) for name in ("dampening", "weight_decay")}
+    values |= {"skip": _number(pick, None, 0, 0, 1), "inv_scale": pick([1.0, 0.7])}
+    return values | {"lr": 0.25, "momentum": 0.9}
+
+
+def _gradient(pick: Pick) -> Values:
+    values = _flat(pick, "x", "out")
+    values["x"][-1:] = pick([1.0, 2.0, math.inf, math.nan])
+    return values | {"overflow": _number(pick, 0, 0, 1)}
+
+
+def rescale(pick: Pick) -> Values:
+    return _gradient(pick) | {"factor": pick([1, 0.3]), "device_factor": _number(pick, None, -3.0)}
+
+
+def partial_norms(pick: Pick) -> Values:
+    return _gradient(pick) | {"parts": pick([1, 2, 5]), "inv_scale": _number(pick, None, 0.3)}
+
+
+def compute_scales(pick: Pick) -> Values:
+    n = pick([1, 7, 300, 0])
+    amax = torch.rand(n) * 10
+    amax[:1] = pick([1.0, 0.0, math.inf, math.nan, 1e-42, 1e38])
+    values: Values = {"n": n, "amax": amax, "fp8_max": pick(list(Fp8)).max}
+    return values | flags(pick, "power_of_two") | {"epsilon": pick([0.0, 4.0])}
 
 
 def gemm(pick: Pick) -> Values:

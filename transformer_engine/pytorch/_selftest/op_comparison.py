@@ -17,7 +17,14 @@ Device = torch.device | str
 
 GUARD = 64  # elements on either side of a tensor, which nothing may touch
 ALIGNED = (0,) * 32
-EXACT_OPS = ("quantize", "quantize_many", "dequantize", "transpose", "update_scales")
+EXACT_OPS = (
+    "quantize",
+    "quantize_many",
+    "dequantize",
+    "transpose",
+    "update_scales",
+    "compute_scales",
+)
 ROUNDING = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}  # one ulp, if 16 bits
 NO_SINK = [None] * 9 + list(PLAIN)
 
@@ -74,6 +81,7 @@ def assert_same(
     terms: int = 1,
     rounded_terms: bool = False,
 ) -> None:
+    exact = exact or not want.is_floating_point()
     rounding = 0 if exact else ROUNDING[want.dtype]
     largest = want.float().nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
     noise = 0 if exact else (rounding if rounded_terms else 1e-5) * max(largest, terms)

@@ -6,6 +6,7 @@ It computes in float32 and quantizes bit for bit as the kernels do.
 from .activation import activation_backward, activation_forward
 from .dropout import dropout_add
 from .gemm import gemm
+from .multi_tensor import adam, compute_scales, partial_norms, rescale, sgd
 from .norm import norm_backward, norm_forward
 from .quantize import dequantize, quantize, quantize_many, transpose
 from .rope import rope
@@ -15,14 +16,19 @@ from .update_scales import update_scales
 __all__ = [
     "activation_backward",
     "activation_forward",
+    "adam",
+    "compute_scales",
     "dequantize",
     "dropout_add",
     "gemm",
     "norm_backward",
     "norm_forward",
+    "partial_norms",
     "quantize",
     "quantize_many",
+    "rescale",
     "rope",
+    "sgd",
     "softmax_backward",
     "softmax_forward",
     "transpose",
