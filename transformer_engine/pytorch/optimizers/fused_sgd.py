@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, required  # type: ignore[attr-defined]
+from torch.optim.optimizer import ParamsT, required
 
 from ..tensor import QuantizedTensor
 from ._base import FusedOptimizer, Group, evaluate, shard_for, sharded_as
