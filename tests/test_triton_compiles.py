@@ -5,6 +5,7 @@ to keep the time down; TRITON_CASES=all gives every variant to each.
 """
 
 import ast
+import functools
 import os
 import re
 from pathlib import Path
@@ -200,6 +201,56 @@ def test_attention(target, variant):
 def test_the_kernels_that_find_tokens(target):
     for launch in location_launches(ARCHS[target]):
         assert not faults_of(compile_for(ARCHS[target], launch), ARCHS[target])
+
+
+GROUPED = {
+    "16-bit": {},
+    "tensor": {"scalings": TENSOR},
+    "block": {"scalings": (LINES, LINES), "formats": GRADIENT},
+    "mx": {"scalings": MX},
+    "float32": {"inputs": F32},
+}
+PRODUCTS = [("forward", "aligned"), ("wgrad", "aligned"), ("dgrad", "huge"), ("wgrad", "odd")]
+
+
+def grouped_cases():
+    for i, target in enumerate(TARGETS):
+        for j in range(1 if CASES == "all" else 2):
+            for family in turn(GROUPED, 2 * i + j):
+                yield from ((target, family, *shape) for shape in turn(PRODUCTS, i + j))
+
+
+@pytest.mark.parametrize(("target", "family", "kind", "memory"), list(grouped_cases()))
+def test_grouped_gemm(target, family, kind, memory):
+    arch = ARCHS[target]
+    compiled = compile_for(arch, grouped_launch(arch, kind, memory, **GROUPED[family]))
+    assert not faults_of(compiled, arch)
+    assert has_wide_loads(compiled) or memory == "odd"
+    used = set(re.findall(r"\bv_(?:mfma|wmma)_\w+", compiled.asm["amdgcn"]))
+    if wanted := matrix_instruction(arch, family, GROUPED[family]):
+        assert used and all(re.search(wanted, name) for name in used), used
+
+
+AROUND_EXPERTS = {
+    "spread": spread_launches,
+    "rows": row_launches,
+    "router": router_launches,
+    "odd-spread": functools.partial(spread_launches, memory="odd", dtype=F32, format=Fp8.E5M2),
+    "odd-rows": functools.partial(row_launches, memory="odd", dtype=F32, experts=6),
+    "softmax": functools.partial(
+        router_launches, experts=60, score="softmax", over="all", groups=1
+    ),
+    "sqrtsoftplus": functools.partial(router_launches, experts=1024, score="sqrtsoftplus"),
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "variant"), [(t, v) for i, t in enumerate(TARGETS) for v in turn(AROUND_EXPERTS, i)]
+)
+def test_the_kernels_around_experts(target, variant):
+    for launch in AROUND_EXPERTS[variant](ARCHS[target]):
+        compiled = compile_for(ARCHS[target], launch)
+        assert not faults_of(compiled, ARCHS[target]), compiled.name
 
 
 @pytest.mark.parametrize(("family", "instruction"), [("tensor", "e4m3.e4m3"), ("mx", "bf16.bf16")])

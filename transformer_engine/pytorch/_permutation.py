@@ -39,28 +39,31 @@ def check_shape(name: str, value: Any, shape: tuple[int | None, ...], like: Any 
         raise ValueError(f"{name} is on {value.device}, expected {like.device}.")
 
 
-def _dense(x: Any) -> Any:
-    return None if x is None else as_dtype(x, x.dtype)
+def dense(x: Any) -> Any:
+    """In memory that a kernel can read. None stays None."""
+    if x is None:
+        return None
+    return x.contiguous() if torch.compiler.is_compiling() else as_dtype(x, x.dtype)
 
 
 def _scatter(
     x: Tensor, places: Tensor, rows: int, weights: Any, extra: Any, other: Any = None
 ) -> tuple[Any, ...]:
-    x, extra = _dense(x), _dense(extra)
+    x, extra = dense(x), dense(extra)
     out, out_extra = (
         x.new_empty((rows, x.shape[1])),
         None if extra is None else extra.new_empty(rows),
     )
     dots = None if other is None else weights.new_empty(places.shape)
-    moe_ops(x).scatter(out, out_extra, dots, x, places, _dense(weights), extra, _dense(other))
+    moe_ops(x).scatter(out, out_extra, dots, x, places, dense(weights), extra, dense(other))
     return out, out_extra, dots
 
 
 def _gather(x: Tensor, places: Tensor, weights: Any, extra: Any) -> tuple[Any, Any]:
-    x, extra = _dense(x), _dense(extra)
+    x, extra = dense(x), dense(extra)
     out = x.new_empty((places.shape[0], x.shape[1]))
     out_extra = None if extra is None else extra.new_empty(places.shape)
-    moe_ops(x).gather(out, out_extra, x, places, _dense(weights), extra)
+    moe_ops(x).gather(out, out_extra, x, places, dense(weights), extra)
     return out, out_extra
 
 

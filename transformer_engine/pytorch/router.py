@@ -16,8 +16,7 @@ from torch.autograd.function import once_differentiable
 from ._backend.moe.layout import SCORES, Routing
 from ._backend.moe.ops import moe_ops
 from ._checks import check_choice, check_size, check_tensor, divide
-from ._core.stage import as_dtype
-from ._permutation import check_shape, checked_values
+from ._permutation import check_shape, checked_values, dense
 
 __all__ = [
     "RoutingMapFormat",
@@ -37,12 +36,12 @@ class RoutingMapFormat(IntEnum):
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, bias: Any, routing: Routing) -> tuple[Tensor, Tensor]:
-        dense = as_dtype(logits, logits.dtype)
-        probs = torch.empty_like(dense, dtype=torch.float32 if routing.keep_all else dense.dtype)
-        chosen = torch.empty_like(dense, dtype=torch.bool)
-        moe_ops(dense).route(probs, chosen, dense, as_dtype(bias, torch.float32), *routing)
+        x = dense(logits)
+        probs = x.new_empty(x.shape, dtype=torch.float32 if routing.keep_all else x.dtype)
+        chosen = x.new_empty(x.shape, dtype=torch.bool)
+        moe_ops(x).route(probs, chosen, x, dense(bias), *routing)
         ctx.routing = routing
-        ctx.save_for_backward(dense, chosen.clone())  # frameworks edit the map in place
+        ctx.save_for_backward(x, chosen.clone())  # frameworks edit the map in place
         ctx.mark_non_differentiable(chosen)
         return probs, chosen
 
@@ -50,7 +49,7 @@ class _Route(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
         logits, chosen = ctx.saved_tensors
-        dlogits, grad = torch.empty_like(logits), as_dtype(grad, grad.dtype)
+        dlogits, grad = logits.new_empty(logits.shape), dense(grad)
         moe_ops(grad).route_backward(dlogits, grad, chosen, logits, *ctx.routing)
         return dlogits, None, None
 

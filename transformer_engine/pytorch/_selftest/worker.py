@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -10,13 +11,14 @@ import torch
 
 from .._backend.device import arch_of
 from .._backend.dispatch import ops_on
-from . import attention, gemm, kernels, training
+from . import attention, gemm, kernels, moe, training
 from .check import Check, Declined
 
 
 @functools.cache
 def checks(device: torch.device) -> dict[str, Check]:
-    return dict([*kernels.checks(), *gemm.checks(device), *attention.checks(), *training.checks()])
+    kinds = (kernels.checks(), gemm.checks(device), attention.checks(), moe.checks())
+    return dict(itertools.chain(*kinds, training.checks()))
 
 
 def names(device: str) -> Iterator[str]:

@@ -159,7 +159,7 @@ def route(probs: Tensor, chosen: Tensor, logits: Tensor, bias: Any, *routing: An
     every = allowed = torch.ones_like(chosen)
     keys = logits
     if r.score != "softmax" or r.over == "all":
-        keys = _scores(logits, every, r.score)[0] + (0 if bias is None else bias)
+        keys = _scores(logits, every, r.score)[0] + (0 if bias is None else bias.float())
     if r.groups > 1:
         size = keys.shape[-1] // r.groups
         merits = keys.unflatten(-1, (r.groups, size)).topk(r.topk // r.group_topk).values.sum(-1)

@@ -84,7 +84,7 @@ def clear_kernel(
     unfilled = tl.load(filled + row, row < rows, other=1) == 0
     if out_extra is not None:
         tl.store(out_extra + row, tl.zeros((ROWS,), tl.float32), unfilled)
-    for start in range(0, n * tl.max(unfilled.to(tl.int32)), BLOCK):
+    for start in range(0, tl.max(unfilled.to(tl.int32)) * n, BLOCK):
         at = (start + tl.arange(0, BLOCK))[None, :]
         zeros = tl.zeros((ROWS, BLOCK), tl.float32)
         tl.store(out + row[:, None] * n + at, zeros, unfilled[:, None] & (at < n))
