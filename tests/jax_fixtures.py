@@ -26,6 +26,10 @@ RECIPES = {
     "mxfp8": recipe.MXFP8BlockScaling(),
 }
 
+_QUICKLY = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 _COLLECTIVE = re.compile(
     r"= (\(.*?\)|\S+) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)[(-]"
 )
@@ -60,8 +64,7 @@ def collectives(compiled):
 
 def jit(function, **options):
     """For tiny arrays: on the CPU it compiles in half the time."""
-    quickly = {} if ON_GPU else {"xla_backend_optimization_level": 0}
-    return jax.jit(function, compiler_options=quickly, **options)
+    return jax.jit(function, compiler_options={} if ON_GPU else _QUICKLY, **options)
 
 
 def normal(seed, *shape):

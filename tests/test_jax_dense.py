@@ -49,7 +49,14 @@ def pytorch_results(recipe, x, gamma, beta, w1, b1, w2, b2, _scales):
     return y.detach(), x.grad, dgamma, dbeta, *first, dw2.T, db2
 
 
-@pytest.mark.parametrize("name", EVERY_RECIPE)
+def on_each(names, kernels_only=()):
+    """The reference takes far longer to compile than a call of the kernels."""
+    cases = [(backend, name) for backend in BACKENDS for name in names]
+    cases += [(BACKENDS[-1], name) for name in kernels_only]
+    return pytest.mark.parametrize(("backend", "name"), cases, indirect=["backend"])
+
+
+@on_each(["none", *RECIPES], OVERRIDDEN)
 def test_a_chain_equals_the_pytorch_layer(backend, name):
     """No size is a multiple of 16, and blocks run across the axes."""
     recipe = EVERY_RECIPE[name]
@@ -99,9 +106,14 @@ def test_any_axes_and_any_shape(backend, name, x, kernel, axes):
     recipe, arguments = EVERY_RECIPE[name], (small_integers(0, *x), small_integers(1, *kernel))
     chosen = quantizers(recipe, scales_for(recipe))
     found = exactly(lambda x, kernel: dense(x, kernel, None, axes, chosen), *arguments)
-    expected = exactly(lambda x, kernel: jnp.tensordot(x, kernel, axes), *arguments)
+    tensors = [torch.tensor(array, requires_grad=True) for array in arguments]
+    y = torch.tensordot(*tensors, [list(side) for side in axes])
+    expected = (
+        y.detach(),
+        *torch.autograd.grad(y, tensors, torch.tensor(small_integers(9, *y.shape))),
+    )
     for got, want in zip(found, expected, strict=True):
-        np.testing.assert_array_equal(got, want, strict=True)
+        np.testing.assert_array_equal(got, want.numpy(), strict=True)
 
 
 def delayed_dense(x, kernel, scales):
@@ -111,9 +123,14 @@ def delayed_dense(x, kernel, scales):
 X, KERNEL, SCALES = normal(0, 3, 5, 16), normal(1, 16, 16), np.float32([2, 4, 8])
 
 
+@functools.cache
+def untransformed(backend):
+    return results(delayed_dense)(X, KERNEL, SCALES)
+
+
 def test_the_cotangent_of_the_scales_is_the_amaxes(backend):
     amaxes = [np.abs(array).max() for array in (X, KERNEL, normal(9, *X.shape))]
-    np.testing.assert_array_equal(results(delayed_dense)(X, KERNEL, SCALES)[3], amaxes)
+    np.testing.assert_array_equal(untransformed(backend)[3], amaxes)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +144,7 @@ def test_the_cotangent_of_the_scales_is_the_amaxes(backend):
 )
 def test_a_transformation_changes_nothing(backend, transform):
     found = results(transform(delayed_dense))(X, KERNEL, SCALES)
-    assert_near(found, results(delayed_dense)(X, KERNEL, SCALES), noise())
+    assert_near(found, untransformed(backend), noise())
 
 
 def test_mapped_scales_keep_their_own_amaxes():
@@ -137,9 +154,8 @@ def test_mapped_scales_keep_their_own_amaxes():
 
 
 def test_eager_calls_and_inference(backend):
-    expected = results(delayed_dense)(X, KERNEL, SCALES)
     y, pull_back = jax.vjp(delayed_dense, X, KERNEL, SCALES)
-    assert_near((y, *pull_back(normal(9, *X.shape))), expected, noise())
+    assert_near((y, *pull_back(normal(9, *X.shape))), untransformed(backend), noise())
     np.testing.assert_array_equal(delayed_dense(X, KERNEL, SCALES), y)
 
 
@@ -173,7 +189,7 @@ def test_a_tap_a_skip_and_an_addend(backend):
 
 def test_an_overflow_in_float16_reaches_the_gradients():
     x, dy = X.astype(np.float16), np.ones(X.shape, np.float16)
-    gradients = jax.jit(lambda dy: jax.vjp(delayed_dense, x, KERNEL, SCALES)[1](dy)[:2])
+    gradients = jit(lambda dy: jax.vjp(delayed_dense, x, KERNEL, SCALES)[1](dy)[:2])
     assert all(np.isfinite(gradient).all() for gradient in gradients(dy))
     dy[0, 0, 0] = np.inf
     assert not any(np.isfinite(gradient).all() for gradient in gradients(dy))
@@ -196,7 +212,7 @@ def group_by_group(name):
         return results(run)(*GROUPED)
 
 
-@pytest.mark.parametrize("name", ["none", "delayed", "block", "dequantized"])
+@on_each(["none", "delayed"], ["block", "dequantized"])
 def test_grouped_dense_equals_a_dense_for_each_group(backend, name):
     """One group is empty, and the last rows belong to none."""
     recipe = EVERY_RECIPE[name]
@@ -220,7 +236,7 @@ def test_group_sizes_can_be_mapped(backend):
 
 def test_impossible_group_sizes():
     x, kernel = X[0], np.stack([KERNEL, KERNEL])
-    compiled = jax.jit(grouped_dense)
+    compiled = jit(grouped_dense)
     for sizes in ([3, 3], [-1, 2], [2**31 - 1, 2**31 - 1]):
         with pytest.raises(ValueError, match="expected counts that add up to at most 5"):
             grouped_dense(x, kernel, sizes)

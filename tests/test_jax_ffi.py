@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from jax import ShapeDtypeStruct
-from jax_fixtures import BACKENDS, running_on
+from jax_fixtures import BACKENDS, jit, running_on
 
 from transformer_engine import _native
 from transformer_engine.common._formats import Scaling
@@ -43,7 +43,7 @@ def through_ffi(op, *operands):
     values = (value[0] if isinstance(value, list) else value for value in operands)
     named = dict(zip((spec.name for spec in op.operands), values))
     arrays = {name: to_jax(x) for name, x in named.items() if isinstance(x, torch.Tensor)}
-    results = jax.jit(lambda arrays: ffi.call(op.name, **named | arrays))(arrays)
+    results = jit(lambda arrays: ffi.call(op.name, **named | arrays))(arrays)
     for name, result in results.items():
         named[name].copy_(torch.tensor(np.asarray(result, np.float32)))
 

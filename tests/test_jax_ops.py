@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from jax_fixtures import BACKENDS, assert_near, normal, running_on
+from jax_fixtures import BACKENDS, assert_near, jit, normal, running_on
 
 from transformer_engine.common._activations import ACTIVATIONS
 from transformer_engine.common._arch import ARCHS
@@ -102,7 +102,7 @@ def test_activations_equal_pytorchs(backend):
         y = ops.activation_forward(wide, function, Request()).plain
         return y, ops.activation_backward(dy, wide, function, Request(depth=2)).plain
 
-    found = jax.jit(lambda: [run(function) for function in ACTIVATIONS.values()])()
+    found = jit(lambda: [run(function) for function in ACTIVATIONS.values()])()
     for function, (y, dx) in zip(ACTIVATIONS.values(), found):
         wide = torch.tensor(x[:, : 1 + function.gated]).flatten(1)
         want_y, want_dx, rest = torch.empty(5, 24), torch.empty_like(wide), (*[None] * 8, *PLAIN)
@@ -124,8 +124,8 @@ def factor(seed, rows, k, cast):
     x = normal(seed, rows, k).astype(jnp.bfloat16)
     if cast == PLAIN:
         return Quantized(jnp.asarray(x)), np.float32(x)
-    quantized = ops.quantize(x, *both_ways(cast)).rowwise
-    return quantized, np.asarray(ops.dequantize(quantized, jnp.float32))
+    quantized = jit(lambda x: ops.quantize(x, *both_ways(cast)).rowwise)(x)
+    return quantized, np.asarray(jit(lambda x: ops.dequantize(x, jnp.float32))(quantized))
 
 
 ROUTED = [
@@ -154,7 +154,7 @@ def test_a_fault_is_routed_around(monkeypatch, when, route, cast, sizes, calls):
     fault = {"problem": "", "when": when, "route": route}
     faulty = target()._replace(arch=dataclasses.replace(target().arch, gemm_faults=[fault]))
     op = gemm_routes.Gemm(faulty, a, b, bias.dtype, False, bias)
-    found = jax.jit(lambda a, b: gemm_routes.multiply(op._replace(a=a, b=b)))(a, b)
+    found = jit(lambda a, b: gemm_routes.multiply(op._replace(a=a, b=b)))(a, b)
     assert seen == calls
     assert_near(found, a_values @ b_values.T + np.float32(bias), 4e-3)
 
@@ -171,4 +171,4 @@ def test_xla_serves_what_the_library_declines(monkeypatch, cast):
     monkeypatch.setattr(blaslt, "declines", lambda operands: "no algorithm")
     monkeypatch.delattr(ffi, "call")
     op = gemm_routes.Gemm(target(), a, b, jnp.dtype(jnp.float32), False)
-    assert_near(jax.jit(lambda: gemm_routes.multiply(op))(), a_values @ b_values.T, 1e-5)
+    assert_near(jit(lambda: gemm_routes.multiply(op))(), a_values @ b_values.T, 1e-5)

@@ -24,6 +24,7 @@ from jax_fixtures import (
 from transformer_engine.jax._core import dense, grouped_dense
 
 BACKENDS = ["reference", *["native"] * HOST_BUILD]
+QUICKER = BACKENDS[-1]  # to compile
 BOTH = ("d", "t")
 
 # The mesh axes of the batch, of the sequence, of the kernels' hidden axis and of the MLP's width.
@@ -71,7 +72,9 @@ def run_sharded(name, layout, mesh, wrap=lambda function: function, hints=True):
         "first": {"input_sharding": on(batch), "kernel_sharding": w1},
         "second": {"input_sharding": on(batch, None, width), "kernel_sharding": w2},
     }
-    function = wrap(functools.partial(mlp, RECIPES.get(name), skip=True, **options if hints else {}))
+    function = wrap(
+        functools.partial(mlp, RECIPES.get(name), skip=True, **options if hints else {})
+    )
     arguments = jax.device_put(arguments_for(name), shardings)
     compiled = results(function, out_shardings=(x, *shardings)).lower(*arguments).compile()
     assert_near(compiled(*arguments), unsharded(name), 1e-5)
@@ -103,7 +106,7 @@ def test_a_layout_has_only_its_own_collectives(backend, layout):
 
 @pytest.mark.parametrize(
     ("name", "backend", "scales"),
-    [("current", "reference", None), ("block", "reference", "f32"), ("mxfp8", BACKENDS[-1], "u8")],
+    [("current", QUICKER, None), ("block", "reference", "f32"), ("mxfp8", QUICKER, "u8")],
 )
 def test_the_other_recipes_gather_only_their_scales_too(name, backend, scales):
     expected = needed("all") + collections.Counter({("all-gather", scales): 8} if scales else {})
@@ -120,7 +123,7 @@ def test_without_fp8_only_kernels_and_sequences_are_gathered():
 
 
 def test_the_arguments_shardings_are_enough_for_fsdp():
-    with cpu_as():
+    with cpu_as(backend=QUICKER):
         assert run_sharded("delayed", "fsdp", cpu_mesh(d=2, t=2), hints=False) == needed("fsdp")
 
 
@@ -137,7 +140,7 @@ def test_the_partitioner_before_shardy():
     before = jax.config.jax_use_shardy_partitioner
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
-        with cpu_as():
+        with cpu_as(backend=QUICKER):
             mesh = cpu_mesh(d=2, t=2)
             assert run_sharded("delayed", "tensor", mesh) == needed("tensor")
             with pytest.raises(NotImplementedError, match="needs jax_use_shardy_partitioner"):
@@ -148,7 +151,7 @@ def test_the_partitioner_before_shardy():
 
 def test_explicit_axes():
     mesh = Mesh(cpu_mesh(d=2, t=2).devices, BOTH, axis_types=(AxisType.Explicit,) * 2)
-    with cpu_as(), jax.set_mesh(mesh):
+    with cpu_as(backend=QUICKER), jax.set_mesh(mesh):
         assert run_sharded("delayed", "fsdp", mesh) == needed("fsdp")
 
 
@@ -163,11 +166,11 @@ def test_shard_map(backend, layout, manual):
 
 def test_a_mapped_axis_stays_split():
     wrap = functools.partial(jax.vmap, in_axes=(0, *[None] * 7))
-    with cpu_as():
+    with cpu_as(backend=QUICKER):
         assert run_sharded("delayed", "data", cpu_mesh(d=2, t=2), wrap, False) == needed("data")
 
 
-@pytest.mark.parametrize(("name", "backend"), [("none", BACKENDS[-1]), ("delayed", "reference")])
+@pytest.mark.parametrize(("name", "backend"), [("none", QUICKER), ("delayed", "reference")])
 def test_grouped_dense_over_rows_and_experts(name, backend):
     recipe, mesh = RECIPES.get(name), cpu_mesh(d=2, t=2)
 
