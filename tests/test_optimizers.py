@@ -335,6 +335,7 @@ def test_torch_optims_state_is_not_misread():
     [
         (FusedAdam, {"amsgrad": True}, "amsgrad"),
         (FusedAdam, {"lr": -1.0}, "lr is -1.0"),
+        (FusedAdam, {"lr": torch.ones(2)}, "one element"),
         (FusedAdam, {"betas": (0.9, 1.0)}, "beta is 1.0"),
         (FusedAdam, {"exp_avg_dtype": torch.float64}, "exp_avg_dtype"),
         (FusedAdam, {**MASTER, "master_weight_dtype": BF16}, "master_weight_dtype"),

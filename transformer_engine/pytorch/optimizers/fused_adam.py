@@ -195,6 +195,8 @@ class FusedAdam(FusedOptimizer):
         super()._check_group(group)
         if not isinstance(group["lr"], Tensor):  # to read one would synchronize
             check_range("lr", group["lr"])
+        elif group["lr"].numel() != 1:
+            raise ValueError(f"lr has shape {list(group['lr'].shape)}, expected one element.")
         if len(group["betas"]) != 2:
             raise ValueError(f"betas is {group['betas']}, expected two numbers.")
         for beta in group["betas"]:
