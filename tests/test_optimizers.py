@@ -212,7 +212,7 @@ def test_megatron_can_make_and_move_the_states(device):
     second = FusedAdam(clones(first), **STORAGE["scaled"])
     second.param_groups[0]["step"] = first.param_groups[0]["step"]
     for p, q in zip(params_of(first), params_of(second), strict=True):
-        second.initialize_state(q)
+        second.initialize_state(q, False)
         assert list(second.state[q]) == ["exp_avg", "exp_avg_sq", "master_param"]
         for name in first.state[p]:
             second.set_scaled_state(q, name, first.get_unscaled_state(p, name))

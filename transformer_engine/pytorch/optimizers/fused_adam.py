@@ -81,13 +81,14 @@ class FusedAdam(FusedOptimizer):
         super().add_param_group(param_group)
         self._place_numbers(param_group, param_group["params"])
 
-    def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
-        """Zero a parameter's moments, and take its master weight from its present values."""
+    def initialize_state(self, param: Tensor, store_param_remainders: bool) -> None:
+        """Zero a parameter's moments, and take its master weight from its present values.
+
+        For a bfloat16 parameter, `store_param_remainders` must be what the optimizer was given.
+        """
         if param.dtype == torch.bfloat16 and self.master_weights:
             check_choice(
-                "store_param_remainders",
-                store_param_remainders,
-                (None, self.store_param_remainders),
+                "store_param_remainders", store_param_remainders, [self.store_param_remainders]
             )
         self.state[param].clear()
         self._complete_state(param)
