@@ -140,7 +140,7 @@ def test_routing_compiles_as_one_graph(device):
         y = te.moe_sort_chunks_by_index(y, counts, order)
         return [te.moe_unpermute(y.sin(), places, probs)]
 
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same_function(compiled, block, *(torch.randn(9, n, device=device) for n in (20, 4)))
 
 

@@ -40,7 +40,8 @@ def is_readable(splits: Splits) -> bool:
 
 
 def unread(name: str, splits: Tensor, count: int | None, device: torch.device) -> Tensor:
-    if splits.dtype not in INTEGERS or splits.ndim != 1 or count not in (None, splits.shape[0]):
+    fits = splits.ndim == 1 and (count is None or splits.shape[0] == count)
+    if splits.dtype not in INTEGERS or not fits:
         raise ValueError(
             f"{name} is {splits.dtype} {list(splits.shape)}, "
             f"expected {count or 'a vector of'} integers."
