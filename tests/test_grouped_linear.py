@@ -88,7 +88,9 @@ def test_other_ways_to_run_change_nothing(mode, device):
 )
 def test_compiles_as_one_graph(mode, listed, device):
     torch.compiler.reset()
-    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=not listed, backend="aot_eager")
+    compiled = functools.partial(
+        torch.compile, fullgraph=True, dynamic=not listed, backend="aot_eager"
+    )
     splits = SPLITS if listed else torch.tensor(SPLITS, device=device)
     assert_same_run(run_of(experts(device), mode, compiled, splits), run_of(experts(device), mode))
 

@@ -120,6 +120,9 @@ class GroupedLinear(ParallelModule):
 
         `out` and `dgrad_out` are contiguous buffers for the output and the input's gradient.
         """
+        if (out is not None or dgrad_out is not None) and torch.compiler.is_compiling():
+            eager = torch.compiler.disable(GroupedLinear.forward)  # a graph would copy the buffers
+            return eager(self, inp, m_splits, is_first_microbatch, out, dgrad_out)
         x = prepared_input("inp", inp)
         check_tensor("inp", x)
         sizes = on_device("m_splits", m_splits, self.num_gemms, math.prod(x.shape[:-1]), x.device)
@@ -138,10 +141,8 @@ class GroupedLinear(ParallelModule):
 
 
 def _checked_buffer(name: str, buffer: Tensor | None, x: Tensor, width: int) -> Tensor | None:
-    return None if buffer is None else torch._disable_dynamo(_buffer)(name, buffer, x, width)
-
-
-def _buffer(name: str, buffer: Tensor, x: Tensor, width: int) -> Tensor:
+    if buffer is None:
+        return None
     check_tensor(name, buffer)
     shape, dtype = (*x.shape[:-1], width), autocast_dtype(x)
     if (buffer.shape, buffer.dtype, buffer.device) != (shape, dtype, x.device):

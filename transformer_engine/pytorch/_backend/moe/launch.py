@@ -166,13 +166,14 @@ def scatter(
 def _router_launch(kernel: Any, tensors: list[Any], numbers: list[Any], r: Routing) -> Launch:
     experts = tensors[0].shape[-1]
     tokens, lanes = tensors[0].numel() // experts, max(_power_of_two(experts), 16)
+    height = max(256 // lanes, 1)
     constants = {
         "SCORE": SCORES.index(r.score), "OVER": r.over, "KEEP_ALL": r.keep_all,
-        "TOKENS": max(256 // lanes, 1), "EXPERTS": lanes,
+        "TOKENS": height, "EXPERTS": lanes,
         # Within one wave, a reduction needs no barrier.
         "num_warps": min(max(lanes // 256, 1), 8),
     }  # fmt: skip
-    programs = ceil_div(tokens, max(256 // lanes, 1))
+    programs = ceil_div(tokens, height)
     return Launch(kernel, programs, [*tensors, tokens, experts, *numbers, r.scale], constants)
 
 

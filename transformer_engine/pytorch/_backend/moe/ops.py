@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from ....common._formats import Scaling
-from .. import report
 from ..dispatch import ops_on
 from ..library import LIBRARY
 from ..memory import PLAIN_TYPES
@@ -62,14 +61,12 @@ def _quantize_stack(x: list[Tensor], *operands: Any) -> None:
 def _launcher() -> Any:
     """Importing Triton takes a while, and it may be absent."""
     try:
-        launch = importlib.import_module(f"{__package__}.launch")
+        return importlib.import_module(f"{__package__}.launch")
     except ImportError as error:
         raise RuntimeError(
             f"On a GPU the mixture of experts needs Triton, which cannot be imported ({error}). "
             "Install the Triton that goes with your PyTorch."
         ) from error
-    report.note("experts", "Triton")
-    return launch
 
 
 def _uses_kernels(tensor: Tensor) -> bool:
