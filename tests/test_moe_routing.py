@@ -144,6 +144,29 @@ def test_routing_compiles_as_one_graph(device):
     assert_same_function(compiled, block, *(torch.randn(9, n, device=device) for n in (20, 4)))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("mode", ["plain", "current"])
+def test_a_captured_block_follows_new_routes(mode):
+    """A capture fails if anything waits for the GPU."""
+    experts = te.GroupedLinear(4, 32, 24)
+    x, logits = torch.randn(30, 32, device="cuda"), torch.randn(30, 4, device="cuda")
+
+    def step():
+        options = (2, False, None, None, None, "softmax", None)
+        probs, mask = router.fused_topk_with_score_function(logits, *options)
+        tokens, places = te.moe_permute(x, mask, 60)
+        with under(mode):
+            y = te.moe_unpermute(experts(tokens, mask.sum(0)), places, probs)
+        return y.detach(), *torch.autograd.grad(y.square().sum(), list(experts.parameters()))
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = step()
+    logits.normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, step(), rtol=0, atol=0)
+
+
 X, MASK, PLACES = torch.ones(3, 8), torch.ones(3, 2), torch.arange(6).int().view(3, 2)
 
 

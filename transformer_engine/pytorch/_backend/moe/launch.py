@@ -65,6 +65,8 @@ def _tiling(
     }
     if arch.platform == "hip":
         constants |= _against_spills(op, (*sizes[1:], int(not aligned)), widen, arch)
+        if arch.wave_size == 32 and f.a.dtype == torch.float32:
+            constants["num_warps"] = 8  # with four, the group's bounds are a few registers too many
     return inputs, constants
 
 
