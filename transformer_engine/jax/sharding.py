@@ -12,6 +12,26 @@ from jax.sharding import PartitionSpec
 
 from ._mesh import axis_size, constrain, current_mesh
 
+__all__ = [
+    "BATCH_AXES",
+    "HEAD_AXES",
+    "HIDDEN_AXES",
+    "HIDDEN_TP_AXES",
+    "JOINED_AXES",
+    "SEQLEN_AXES",
+    "SEQLEN_CP_AXES",
+    "SEQLEN_TP_AXES",
+    "W_FSDP_AXES",
+    "W_JOINED_AXES",
+    "W_NO_SHARD_AXES",
+    "W_TP_AXES",
+    "MeshResource",
+    "get_sharding_map_logic_axis_to_mesh_axis",
+    "global_mesh_resource",
+    "global_shard_guard",
+    "with_sharding_constraint_by_logical_axes",
+]
+
 BATCH_AXES = "nvte_batch"
 SEQLEN_AXES = "nvte_seqlen"
 SEQLEN_TP_AXES = "nvte_seqlen_tp"
