@@ -215,6 +215,9 @@ def test_no_tokens_give_zero_gradients():
         (LayerNorm(), (X.astype(int),), "x has dtype int"),
         (DenseGeneral(0), (X,), "features is 0"),
         (DenseGeneral(4, axis=3), (X,), "axis is 3"),
+        (DenseGeneral(4, axis=None), (X,), "axis is None"),
+        (TransformerLayer(32, hidden_dropout_dims=1), (X,), "hidden_dropout_dims is 1"),
+        (te.flax.DotProductAttention(32, 6, 0), (X[None],) * 3, "num_gqa_groups is 0"),
         (DenseGeneral(4, axis=(2, -1)), (X,), "expected distinct axes"),
         (DenseGeneral(4, kernel_axes=("embed",)), (X,), "kernel_axes is .* 2 logical"),
         (DenseGeneral(4, input_axes=("batch",)), (X,), "input_axes is .* 3 logical"),
@@ -240,6 +243,22 @@ def test_no_tokens_give_zero_gradients():
 def test_bad_arguments_are_named(module, args, message):
     with pytest.raises((TypeError, ValueError), match=message):
         shapes(module, *args)
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "encoder_decoder_mask"])
+def test_decoding_refuses_a_mask_that_lacks_later_positions(name):
+    module = TransformerLayer(32, 8, 4, **DECODER)
+    variables = jax.eval_shape(lambda: module.init(KEY, X, X, deterministic=True, decode=True))
+    options = {name: np.zeros((2, 1, 3, 6), bool), "deterministic": True, "decode": True}
+    step = functools.partial(module.apply, mutable="cache", **options)
+    with pytest.raises(ValueError, match="the cache's 6 positions"):
+        jax.eval_shape(step, variables, X[:, :1], X)
+
+
+@pytest.mark.parametrize("dims", [(1, 0), (((1,), (0,)), ((), ())), ((1,),), ((1.0,), (0,))])
+def test_malformed_contracting_dims_are_named(dims):
+    with pytest.raises(ValueError, match="contracting_dims"):
+        te.dense.dense(X[0], X[0].T, contracting_dims=dims)
 
 
 def test_self_attention_whose_input_a_transformation_has_copied():

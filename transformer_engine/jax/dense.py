@@ -8,6 +8,8 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from . import _core
+from ._core.chain import checked_axes
+from ._core.stages import check_array
 from ._mesh import axis_size, layout
 from .cpp_extensions import CollectiveOp, CollectiveOpSet, noop_collective_op_set
 from .quantize import QuantizerSet, noop_quantizer_set
@@ -36,12 +38,15 @@ def dense(
     """
     if not isinstance(quantizer_set, QuantizerSet):
         raise TypeError(f"quantizer_set is {quantizer_set!r}, expected a QuantizerSet.")
-    shape = [
-        size
-        for array, contracted in zip((x, kernel), contracting_dims)
-        for axis, size in enumerate(array.shape)
-        if axis not in contracted and axis - array.ndim not in contracted
-    ]
+    if not isinstance(collective_op_set, CollectiveOpSet):
+        raise TypeError(f"collective_op_set is {collective_op_set!r}, expected a CollectiveOpSet.")
+    if len(contracting_dims) != 2:
+        raise ValueError(f"contracting_dims is {contracting_dims}, expected two tuples of axes.")
+    shape = []
+    for name, array, axes in zip(("the input", "the kernel"), (x, kernel), contracting_dims):
+        check_array(name.capitalize(), array)
+        contracted = checked_axes(name, axes, array.ndim)
+        shape += [size for axis, size in enumerate(array.shape) if axis not in contracted]
     output = _layout_of(output_axes, shape, "output_axes")
     if output is None and collective_op_set.forward is CollectiveOp.REDUCE_SCATTER:
         output = _split_sequence(shape, 0 if transpose_batch_sequence else 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from .constraints import permuted
 from .dense_stage import Dense
 from .explicit import Spec, run_automatically, spec_of
 from .quantizers import Quantizers
-from .stages import AS_IS, Norm, Stage, Tap, Want, check_array
+from .stages import AS_IS, Norm, Stage, Tap, Want, check_array, is_axis
 
 Outputs = tuple[Array, tuple[Array, ...]]
 
@@ -105,13 +105,15 @@ def chain(x: Array, *stages: Stage, skip: bool = False) -> Outputs:
     return run_automatically(run, (x, stages), lambda: _result_specs(spec_of(x), stages))
 
 
-def _checked_axes(name: str, axes: Sequence[int], rank: int) -> list[int]:
-    if not all(-rank <= axis < rank for axis in axes) or len({a % rank for a in axes}) < len(axes):
+def checked_axes(name: str, axes: Sequence[int], rank: int) -> list[int]:
+    is_sequence = isinstance(axes, Collection)
+    found = [axis % rank for axis in axes if is_axis(axis, rank)] if is_sequence else []
+    if not is_sequence or len(set(found)) < len(axes):
         raise ValueError(
-            f"contracting_dims has {tuple(axes)} for {name}, "
-            f"expected distinct axes of an array of rank {rank}."
+            f"contracting_dims has {axes} for {name}, "
+            f"expected distinct axes of an array of rank {rank}, in a tuple."
         )
-    return [axis % rank for axis in axes]
+    return found
 
 
 def dense(
@@ -123,8 +125,8 @@ def dense(
     **options: Any,
 ) -> Array:
     """As `lax.dot_general` with no batch axes, plus a bias. The options are those of `Dense`."""
-    x_axes = _checked_axes("the input", contracting_dims[0], x.ndim)
-    kernel_axes = _checked_axes("the kernel", contracting_dims[1], kernel.ndim)
+    x_axes = checked_axes("the input", contracting_dims[0], x.ndim)
+    kernel_axes = checked_axes("the kernel", contracting_dims[1], kernel.ndim)
     if [x.shape[axis] for axis in x_axes] != [kernel.shape[axis] for axis in kernel_axes]:
         raise ValueError(
             f"contracting_dims is {contracting_dims}, but the input, of shape {list(x.shape)}, and "

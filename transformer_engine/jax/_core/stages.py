@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -28,6 +29,10 @@ def check_array(name: str, x: Any, shape: Shape | None = None) -> None:
         raise TypeError(f"{name} is {found}, expected an array of float32, float16 or bfloat16.")
     if shape is not None and x.shape != shape:
         raise ValueError(f"{name} has shape {list(x.shape)}, expected {list(shape)}.")
+
+
+def is_axis(axis: Any, rank: int) -> bool:
+    return isinstance(axis, Integral) and -rank <= int(axis) < rank
 
 
 def as_dtype(x: Array | None, dtype: Any) -> Any:

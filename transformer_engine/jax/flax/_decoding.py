@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ class Cache:
         self._values = module.variable("cache", "cached_value", jnp.zeros, key.shape, key.dtype)
         self._index = module.variable("cache", "cache_index", jnp.zeros, (), jnp.int32)
         self.start = self._index.value
+        self.progress = Progress(self.start, self._keys.value.shape[sequence_axis])
 
     def append(self, key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Store the new tokens and return the whole cache."""
@@ -55,12 +57,23 @@ def is_causal(mask_type: str | Enum) -> bool:
     return "causal" in str(getattr(mask_type, "name", mask_type)).lower()
 
 
-def rows_from(name: str, table: jax.Array, start: jax.Array, count: int) -> jax.Array:
+class Progress(NamedTuple):
+    """The position of the first new token, and the number of positions in the cache."""
+
+    start: jax.Array
+    length: int
+
+
+def rows_from(name: str, table: jax.Array, progress: Progress, count: int) -> jax.Array:
     """The new queries' rows of a mask or bias, unless it has only those, or one row for all."""
-    if getattr(table, "ndim", None) != 4 or 1 < table.shape[2] < count:
+    start, length = progress
+    if getattr(table, "ndim", None) != 4 or (
+        table.shape[2] not in (1, count) and table.shape[2] < length
+    ):
         raise ValueError(
             f"{name} is {getattr(table, 'shape', table)}, expected an array of [batch, heads, "
-            f"rows, keys] with 1 or at least {count} rows when decoding."
+            f"rows, keys] when decoding, with 1 row, or one for each of the {count} new tokens or "
+            f"of the cache's {length} positions."
         )
     if table.shape[2] in (1, count):
         return table

@@ -14,6 +14,7 @@ from flax.typing import Dtype, Initializer
 
 from ...common._checks import check_size
 from .._core import Dense, Tap, chain
+from .._core.stages import is_axis
 from ._base import TransformerEngineBase
 from ._parameters import (
     TRUNCATED_NORMAL,
@@ -134,7 +135,7 @@ class LayerNormDenseGeneral(TransformerEngineBase):
 
 
 def contracted_axes(axis: Iterable[int] | int, x: jax.Array) -> Shape:
-    axes = tuple(each % x.ndim for each in as_tuple(axis) if -x.ndim <= each < x.ndim)
+    axes = tuple(each % x.ndim for each in as_tuple(axis) if is_axis(each, x.ndim))
     if not axes or len(set(axes)) != len(as_tuple(axis)):
         raise ValueError(f"axis is {axis}, expected distinct axes of inputs of shape {x.shape}.")
     return axes

@@ -149,10 +149,11 @@ class DotProductAttention(nn.Module):
     @nn.nowrap
     def _check(self, q: Array, k: Array) -> None:
         manual = jax.sharding.get_abstract_mesh().manual_axes  # shard_map may split the heads
+        groups = k.shape[2] if self.num_gqa_groups is None else self.num_gqa_groups
         for name, size, whose, found in (
             ("head_dim", self.head_dim, "query", q.shape[3]),
             ("num_attention_heads", self.num_attention_heads, "query", q.shape[2]),
-            ("num_gqa_groups", self.num_gqa_groups or k.shape[2], "key", k.shape[2]),
+            ("num_gqa_groups", groups, "key", k.shape[2]),
         ):
             check_size(name, size)
             shared_out = manual and name != "head_dim" and found and size % found == 0

@@ -14,7 +14,7 @@ from flax.typing import Dtype, Initializer, LogicalRules
 from ...common._checks import check_choice, check_size, divide
 from .. import sharding as axes
 from ..sharding import with_sharding_constraint_by_logical_axes as constrain
-from ._decoding import is_causal
+from ._decoding import Progress, is_causal
 from ._dense import LayerNorm
 from ._mlp import Function, LayerNormMLP
 from ._multi_head_attention import (
@@ -181,7 +181,7 @@ class TransformerLayer(nn.Module):
                 encoded,
                 encoder_decoder_mask,
                 deterministic=deterministic,
-                _start=start,
+                _progress=None if start is None else Progress(start, length),
                 _skip=skip,
             )
             x = join(x, branch, False)

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from ...common._checks import check_choice, check_size, divide
 from .. import sharding as axes
 from ..sharding import with_sharding_constraint_by_logical_axes as constrain
-from ._decoding import Cache, hidden_keys, is_causal, rows_from
+from ._decoding import Cache, Progress, hidden_keys, is_causal, rows_from
 from ._dense import DenseGeneral, LayerNormDenseGeneral
 from ._dot_product_attention import DotProductAttention
 from ._parameters import floating, side_by_side
@@ -104,7 +104,7 @@ class MultiHeadAttention(nn.Module):
         deterministic: bool = False,
         score_mod_tensors: Mapping[str, Any] | None = None,
         score_mod_bprop_tensors: Mapping[str, Any] | None = None,
-        _start: jax.Array | None = None,
+        _progress: Progress | None = None,
         _skip: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
         """Return the result, shaped like `inputs_q`, and the norm's result or None.
@@ -120,16 +120,17 @@ class MultiHeadAttention(nn.Module):
         cache = Cache(self, key, sequence) if decode else None
         if cache and cache.is_new:
             cache = None
-        start = cache.start if cache else _start
+        progress = cache.progress if cache else _progress
         if self.enable_rotary_pos_emb:
+            start = progress.start if progress else None
             query, key = self._rotate(query, start), self._rotate(key, start if cache else None)
         if cache:
             key, value = cache.append(key, value)
         masking = {"attn_mask_type": self.attn_mask_type, "window_size": self.window_size}
-        if start is not None:
+        if progress:
             masking = {"attn_mask_type": "padding", "window_size": None}
-            mask = self._mask_from(start, query, key, mask, cached=bool(cache))
-            bias = None if bias is None else rows_from("bias", bias, start, x.shape[sequence])
+            mask = self._mask_from(progress, query, key, mask, cached=bool(cache))
+            bias = None if bias is None else rows_from("bias", bias, progress, x.shape[sequence])
         by_head = (*token_axes(self, False), axes.HEAD_AXES, axes.HIDDEN_AXES)
         mixed: Any = self._attention(masking)(
             constrain(query, by_head),
@@ -260,19 +261,19 @@ class MultiHeadAttention(nn.Module):
 
     @nn.nowrap
     def _mask_from(
-        self, start: jax.Array, query: jax.Array, key: jax.Array, mask: Any, cached: bool
+        self, progress: Progress, query: jax.Array, key: jax.Array, mask: Any, cached: bool
     ) -> jax.Array:
-        """The whole mask for queries from position `start` on."""
+        """The whole mask for queries from `progress.start` on."""
         if self.score_mod is not None:
             raise ValueError("score_mod cannot be used with decode: it would not see the position.")
         sequence = 0 if self.transpose_batch_sequence else 1
-        count, keys = query.shape[sequence], key.shape[sequence]
+        start, count, keys = progress.start, query.shape[sequence], key.shape[sequence]
         causal = is_causal(self.attn_mask_type)
         hidden = hidden_keys(start + jnp.arange(count), keys, causal, self.window_size)
         if cached:
             hidden |= jnp.arange(keys) >= start + count
         return hidden[None, None] | (
-            mask is not None and rows_from("mask", mask, start, count) != 0
+            mask is not None and rows_from("mask", mask, progress, count) != 0
         )
 
     @nn.nowrap

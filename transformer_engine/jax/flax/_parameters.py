@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ...common._checks import check_choice, check_size
 from .._core import Norm
+from .._core.stages import is_axis
 from .._mesh import constrain, current_mesh, layout
 from ..sharding import _spec_of
 
@@ -138,8 +139,8 @@ def drops(module: nn.Module, rate_field: str, deterministic: bool) -> bool:
 
 def dropout(x: jax.Array, rate: float, shared: Sequence[int], source: str, rng: str) -> jax.Array:
     """Dropout with one draw along the axes `shared`, which the field `source` gave."""
-    if not all(-x.ndim <= axis < x.ndim for axis in shared):
-        raise ValueError(f"{source} is {shared}, expected axes of an array of shape {x.shape}.")
+    if not isinstance(shared, Iterable) or not all(is_axis(axis, x.ndim) for axis in shared):
+        raise ValueError(f"{source} is {shared}, expected a tuple of axes of the shape {x.shape}.")
     ones = jnp.ones([1 if {i, i - x.ndim} & {*shared} else n for i, n in enumerate(x.shape)])
     # Not on `x` itself: Flax's dropout fails on an array that is split over explicit mesh axes.
     factors = nn.Dropout(rate, deterministic=False, rng_collection=rng)(ones)
