@@ -150,6 +150,16 @@ def test_a_scan_that_shares_float32_weights_between_bf16_steps(variables):
     assert input_scale(grads) == pytest.approx(224 / AMAX, rel=0.01)
 
 
+def test_a_float32_kernel_that_is_computed_from_the_parameters(variables):
+    def masked(keep, x):
+        params = variables["params"] | {"kernel": variables["params"]["kernel"] * keep}
+        return loss(variables | {"params": params}, x)
+
+    x, kernel = X.astype(jnp.bfloat16), variables["params"]["kernel"]
+    got = jax.jit(jax.grad(masked))(jnp.ones_like(kernel), x)
+    assert_close(got, kernel * gradient(variables, x)["params"]["kernel"])
+
+
 def test_the_zero_gradient_of_an_unused_module_is_a_fresh_state(variables):
     zeros = variables | {"fp8_metas": jax.tree.map(jnp.zeros_like, variables["fp8_metas"])}
     assert_close(step(zeros, X), step(variables, X), 0)

@@ -22,7 +22,7 @@ from ._parameters import (
     Shape,
     as_tuple,
     floating,
-    is_differentiated,
+    is_gradient_argument,
     laid_out,
     low_rank_update,
     norm_stage,
@@ -169,7 +169,7 @@ def product(
     quantizers = module.generate_quantizer_set(postfix, quantization_checkpoint_name=name)
     kernel, bias = parameters
     shape = (*x.shape[:-contracted], *kernel.shape[:contracted])
-    if quantizers.policy and kernel.dtype != x.dtype and not is_differentiated(kernel):
+    if quantizers.policy and kernel.dtype != x.dtype and not is_gradient_argument(kernel):
         kernel = _widening_its_gradient(kernel, kernel.dtype)
     return Dense(
         kernel,
@@ -186,7 +186,7 @@ def product(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _widening_its_gradient(kernel: jax.Array, dtype: Dtype) -> jax.Array:
     """An FP8 kernel's gradient has the input's dtype, as in NVIDIA's engine. JAX lets that out of
-    a gradient taken directly, but a scan or a sum with another gradient needs the kernel's own."""
+    a gradient taken directly, but a scan, or whatever computed the kernel, needs its own."""
     return kernel
 
 

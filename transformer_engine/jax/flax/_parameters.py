@@ -151,3 +151,9 @@ def is_differentiated(x: jax.Array) -> bool:
     """Whether the innermost transformation is a gradient in `x`, and not a jit, scan or remat."""
     probe = jax.lax.neg(x) if isinstance(x, jax.core.Tracer) else x
     return type(probe).__name__ in ("JVPTracer", "LinearizeTracer")
+
+
+def is_gradient_argument(x: jax.Array) -> bool:
+    """Whether that gradient is in `x` itself, and not in something that `x` was computed from."""
+    tangent = getattr(x, "tangent", None)
+    return is_differentiated(x) and getattr(tangent, "parent", x) is None
