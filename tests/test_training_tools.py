@@ -169,6 +169,9 @@ def test_quantized_weights(device, mode):
     weight.grad = torch.ones_like(before)
     torch.optim.SGD([weight], lr=1).step()
     assert error(weight.detach().dequantize(), before - 1) < 0.07
+    cast = model.bfloat16()[2].weight
+    assert isinstance(cast, te.QuantizedTensor) and cast.dtype == torch.bfloat16
+    assert error(cast.detach().dequantize(), before - 1) < 0.07
 
 
 def test_offloading_changes_no_result(device, monkeypatch):

@@ -145,6 +145,7 @@ _STAND_INS: dict[tuple[str, str], Any] = {
     ("collections", "OrderedDict"): _Inert,
     ("torch._utils", "_rebuild_tensor_v2"): _read_tensor,
     ("torch.storage", "_load_from_bytes"): _read_storage,
+    ("megatron.core.safe_globals", "safe_load_from_bytes"): _read_storage,  # it replaces that one
 }
 
 

@@ -154,11 +154,15 @@ class GemmModule(ChainModule):
         elif current is not None:
             current.reset()
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        name = f"{prefix}_extra_state"
-        extra_state.read(state_dict.get(name), self._GEMMS, name)  # fail before weights change
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        def check(state_dict: Any, prefix: str, *rest: Any) -> None:
+            name = f"{prefix}_extra_state"
+            extra_state.read(state_dict.get(name), self._GEMMS, name)
+
         self._cached_weights = (None, None)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        # Fail before weights change, but after other hooks: Megatron's joins its experts' states.
+        with self._register_load_state_dict_pre_hook(check):
+            super()._load_from_state_dict(*arguments)
 
     def _run(
         self, chain: Chain, tensors: Sequence[Any], first: bool | None, edges: Edges | None = None

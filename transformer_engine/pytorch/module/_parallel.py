@@ -76,6 +76,15 @@ class ParallelModule(GemmModule):
                 getattr(self, name).skip_backward_post_hook = True
         self._cached_weights = (None, None)
 
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """A quantized weight that is moved or cast comes back plain, and is quantized again."""
+        super()._apply(*arguments, **options)
+        weights = (getattr(self, name) for name, spec in self._specs.items() if spec.random)
+        if self._weight_format and any(type(weight) is torch.nn.Parameter for weight in weights):
+            again = self._weight_format._replace(keeps_initial_values=False)
+            _parameters.initialize(self, self._specs, True, weight_format=again)
+        return self
+
     def _fork_rng(self) -> Any:
         if self.get_rng_state_tracker is None:
             return contextlib.nullcontext()
