@@ -1,6 +1,7 @@
 # Every target sets up .venv by itself. The build's options are in docs/install.md.
 
 PYTHON ?= python3
+LEVEL ?= 1
 JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 CMAKE = PATH="$(BIN):$$PATH" cmake
@@ -11,6 +12,7 @@ CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.c
 EXTRAS_build := build
 EXTRAS_demo := build,examples
 EXTRAS_test := build,examples,jax,test
+EXTRAS_clients := clients
 EXTRAS_lint := dev,examples,jax
 
 .PHONY: help build demo test sanitize doubles hip test-hip lint format clean
@@ -31,8 +33,15 @@ build: .venv/ready-build ## build the core into the source tree
 demo: .venv/ready-demo build ## train a small Llama in bf16 and FP8; ARGS go to the script
 	"$(BIN)/python" examples/train_llama.py $(ARGS)
 
-test: .venv/ready-test build ## run the tests; ARGS go to pytest
-	"$(BIN)/python" -m pytest -n $(JOBS) --maxprocesses 8 $(ARGS)
+# LEVEL=2 adds several ranks and the client libraries; 3, the sanitizers and the builds for AMD cards.
+ifeq ($(filter $(LEVEL),1 2 3),)
+$(error LEVEL is "$(LEVEL)", expected 1, 2 or 3)
+endif
+test: .venv/ready-test $(if $(filter 1,$(LEVEL)),,.venv/ready-clients) build ## run the tests, and more of them with LEVEL=2 or 3; ARGS go to pytest
+	"$(BIN)/python" -m pytest -n $(JOBS) --maxprocesses 8 $(if $(filter 1,$(LEVEL)),-m "not level2") $(ARGS)
+ifeq ($(LEVEL),3)
+	$(MAKE) sanitize doubles test-hip ARGS=
+endif
 
 # Python is not built with ASan, so its runtime is preloaded, and the C++ one so that it can
 # intercept exceptions. The tests run in a copy, which leaves the ordinary build in place.

@@ -16,6 +16,7 @@ from . import machine
 VENV = Path(".venv")
 PYTHON = str(VENV / "bin/python")
 CPU_TORCH = "torch==2.13.0+cpu"
+MEGATRON = "megatron-core==0.19.2"
 TORCH_INDEX = "https://download.pytorch.org/whl"
 
 
@@ -34,9 +35,12 @@ def venv_has(module: str) -> bool:
     return machine.output_of(PYTHON, "-c", script) == "True"
 
 
+def site_packages() -> str:
+    return machine.output_of(PYTHON, "-c", "import site; print(site.getsitepackages()[0])")
+
+
 def add_to_path(name: str, line: str) -> None:
-    own = machine.output_of(PYTHON, "-c", "import site; print(site.getsitepackages()[0])")
-    Path(own, f"{name}.pth").write_text(f"{line}\n")
+    Path(site_packages(), f"{name}.pth").write_text(f"{line}\n")
 
 
 def share_callers_torch() -> bool:
@@ -71,6 +75,14 @@ def install_torch() -> None:
         must_install("torch", "--index-url", f"{TORCH_INDEX}/cpu")
 
 
+def install_megatron() -> None:
+    """It asks for Python 3.12, but the part that the tests use runs on older ones too."""
+    anyway = ("--python-version=3.12", "--only-binary=:all:", "--ignore-requires-python")
+    must_install(
+        MEGATRON, "--no-deps", "--no-compile", "--upgrade", f"--target={site_packages()}", *anyway
+    )
+
+
 def main(extras: str) -> None:
     if not venv_has("pip"):
         venv.create(VENV, with_pip=True, symlinks=True)
@@ -80,7 +92,11 @@ def main(extras: str) -> None:
     # Metadata and a path entry only: `make build` puts the core into the source tree. An editable
     # install has an import hook, which would also win over the copies that have another core.
     settings = ("wheel.cmake=false", "wheel.exclude=/transformer_engine")
-    must_install(f".[{extras}]", *(f"--config-settings={s}" for s in settings))
+    options = [f"--config-settings={s}" for s in settings]
+    if extras == "clients":
+        options.append("--no-compile")  # the tests import little of them
+        install_megatron()
+    must_install(f".[{extras}]", *options)
     add_to_path("source_tree", str(Path.cwd()))
     if "test" in extras.split(",") and not venv_has("triton"):  # a CPU PyTorch brings none
         must_install("triton")

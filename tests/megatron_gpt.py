@@ -1,0 +1,247 @@
+"""A tiny GPT under unmodified Megatron-core on the CPU: its data-parallel wrapper, schedule,
+optimizer and checkpoints. Weights and batches come from seeds, whatever the number of ranks."""
+
+import functools
+import heapq
+import io
+import logging
+import sys
+import typing
+import zlib
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import typing_extensions
+
+VOCAB, SEQ, BATCH, MICROBATCHES = 256, 64, 2, 2
+FP8_STATE = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+
+
+def shim_megatron_cuda_calls_for_cpu():
+    """Redirect Megatron's hard-coded CUDA calls to the CPU.
+
+    Only calls made from Megatron's own modules change, so a CUDA call inside
+    `transformer_engine` still fails as it would for any other CPU user.
+    """
+
+    def patch(owner, name, substitute):
+        real = getattr(owner, name)
+
+        @functools.wraps(real)
+        def call(*args, **kwargs):
+            if sys._getframe(1).f_globals.get("__name__", "").startswith("megatron."):
+                return substitute(real, *args, **kwargs)
+            return real(*args, **kwargs)
+
+        setattr(owner, name, call)
+
+    def on_cpu(real, *args, **kwargs):
+        if str(kwargs.get("device")) == "cuda":
+            kwargs["device"] = "cpu"
+        return real(*args, **kwargs)
+
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+    for factory in ("tensor", "zeros", "arange"):
+        patch(torch, factory, on_cpu)
+    patch(torch.cuda, "current_device", lambda _: "cpu")
+    for name in ("synchronize", "current_stream", "stream", "get_rng_state"):
+        patch(torch.cuda, name, lambda *_: mock.MagicMock())
+    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = mock.MagicMock()
+    patch(torch.Tensor, "record_stream", lambda *_: None)
+    # The optimizer recognises parameters by their CUDA type names.
+    patch(
+        torch.Tensor,
+        "type",
+        lambda real, t, *a: real(t, *a) if a else real(t).replace(".", ".cuda."),
+    )
+    # The generator tracker is left without effect: weights are seeded below, dropout is off.
+    logging.getLogger(random.__name__).setLevel(logging.ERROR)
+    random._get_cuda_rng_state = random._set_cuda_rng_state = lambda *a, **k: None
+
+
+def build(fp8, moe, seed):
+    """Return the wrapped model and its optimizer."""
+    from megatron.core.distributed import (
+        DistributedDataParallel,
+        DistributedDataParallelConfig,
+        finalize_model_grads,
+    )
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.module import Float16Module
+
+    tp = dist.get_world_size()
+    options = {}
+    if moe:
+        options.update(
+            num_moe_experts=4,
+            moe_ffn_hidden_size=128,
+            moe_router_topk=2,
+            moe_router_dtype="fp32",
+            moe_aux_loss_coeff=0.01,
+            moe_token_dispatcher_type="alltoall",
+            moe_grouped_gemm=True,
+            moe_permute_fusion=True,
+        )
+    if fp8 != "none":
+        options.update(
+            fp8="hybrid" if fp8 in ("delayed", "tensorwise") else "e4m3",
+            fp8_recipe=fp8,
+            fp8_amax_history_len=16,
+            fp8_amax_compute_algo="max",
+        )
+    config = TransformerConfig(
+        num_layers=2,
+        hidden_size=128,
+        ffn_hidden_size=256,
+        num_attention_heads=4,
+        num_query_groups=2,
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        tensor_model_parallel_size=tp,
+        sequence_parallel=tp > 1,
+        apply_rope_fusion=True,
+        transformer_impl="transformer_engine",
+        finalize_model_grads_func=finalize_model_grads,
+        **options,
+    )
+    experts = config.num_moe_experts
+    spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(experts, moe)
+    gpt = GPTModel(config, spec, VOCAB, SEQ, position_embedding_type="rope")
+    # Real runs accumulate into `main_grad`. The config switch would also demand Apex for
+    # the output layer, so it is turned on for the Transformer Engine layers alone.
+    for module in gpt.modules():
+        if hasattr(module, "fuse_wgrad_accumulation"):
+            module.fuse_wgrad_accumulation = True
+    seed_weights(gpt, seed)
+
+    ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+    model = DistributedDataParallel(config, ddp, Float16Module(config, gpt))
+    adam = OptimizerConfig(lr=2e-3, clip_grad=1.0, bf16=True, params_dtype=torch.bfloat16)
+    optimizer = get_megatron_optimizer(adam, [model], use_gloo_process_groups=False)
+    return model, optimizer
+
+
+def sharded_state(gpt):
+    from megatron.core import parallel_state
+
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return dict(gpt.sharded_state_dict(metadata={"dp_cp_group": group}))
+
+
+def seed_weights(gpt, seed):
+    """Fill each matrix from its checkpoint key."""
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+
+    with torch.no_grad():
+        state = sharded_state(gpt)
+        apply_factories(state)
+        for shard in nested_values(state):
+            if isinstance(shard, ShardedTensor) and shard.data.ndim == 2:
+                generator = torch.Generator().manual_seed(seed + zlib.crc32(shard.key.encode()))
+                whole = 0.02 * torch.randn(shard.global_shape, generator=generator)
+                shard.data.copy_(whole[shard.global_slice()])
+
+
+def train_step(model, optimizer, text, step):
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+
+    generator = torch.Generator().manual_seed(step)
+    starts = torch.randint(len(text) - SEQ, (MICROBATCHES, BATCH, 1), generator=generator)
+    batches = text[(starts + torch.arange(SEQ + 1))]
+    positions = torch.arange(SEQ).expand(BATCH, SEQ)
+    future = torch.ones(1, 1, SEQ, SEQ, dtype=torch.bool).triu(1)
+
+    def reduce(token_losses):
+        loss = token_losses.float().mean()
+        return loss, {"loss": loss.item()}
+
+    def forward(data, chunk):
+        rows = next(data)
+        tokens, labels = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+        return chunk(tokens, positions, future, labels=labels), reduce
+
+    model.zero_grad_buffer()
+    optimizer.zero_grad()
+    results = get_forward_backward_func()(
+        forward_step_func=forward,
+        data_iterator=iter(batches),
+        model=[model],
+        num_microbatches=MICROBATCHES,
+        seq_length=SEQ,
+        micro_batch_size=BATCH,
+        forward_only=False,
+    )
+    assert optimizer.step()[0], f"the optimizer skipped step {step}"
+    return float(sum(result["loss"] for result in results) / len(results))
+
+
+def snapshot(gpt):
+    """Copy the weights and the linear layers' delayed-scaling state."""
+    from megatron.core.safe_globals import SafeUnpickler
+
+    values = {name: p.detach().cpu().clone() for name, p in gpt.named_parameters()}
+    for name, blob in gpt.state_dict().items():
+        if name.endswith("_extra_state") and ".linear_" in name and blob is not None and len(blob):
+            state = SafeUnpickler(io.BytesIO(blob.cpu().numpy().tobytes())).load()
+            values.update({f"{name}.{key}": state[key] for key in FP8_STATE if key in state})
+    return values
+
+
+def checkpoint_state(model, optimizer, loading):
+    state = {"model": sharded_state(model.module.module)}
+    state["optimizer"] = optimizer.sharded_state_dict(state, is_loading=loading)
+    return state
+
+
+def start():
+    if not hasattr(typing, "override"):  # Megatron is written for Python 3.12
+        typing.override = typing_extensions.override
+    torch.compiler.set_stance("force_eager")  # its own fusions are not under test
+    shim_megatron_cuda_calls_for_cpu()
+    from megatron.core import parallel_state
+    from megatron.core.extensions.transformer_engine import HAVE_TE
+    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+
+    assert HAVE_TE
+    parallel_state.initialize_model_parallel(
+        dist.get_world_size(), create_gloo_process_groups=False
+    )
+    model_parallel_cuda_manual_seed(0)
+
+
+def train(fp8, moe, steps, folder=None):
+    """The losses. With a folder, a new model then goes on from a checkpoint as this one does."""
+    from megatron.core import dist_checkpointing
+
+    text = torch.tensor(list(heapq.__about__.encode()))
+    model, optimizer = build(fp8, moe, seed=0)
+    losses = [train_step(model, optimizer, text, step) for step in range(steps)]
+    layers = [m for m in model.modules() if hasattr(m, "fuse_wgrad_accumulation")]
+    assert {layer.fp8 for layer in layers} == {fp8 != "none"}
+    if folder is None:
+        return losses
+
+    saved = snapshot(model.module.module)
+    assert any(name.endswith("scale_fwd") for name in saved) == (fp8 == "delayed")
+    dist_checkpointing.save(checkpoint_state(model, optimizer, loading=False), folder)
+    expected = train_step(model, optimizer, text, steps)
+    model, optimizer = build(fp8, moe, seed=1)
+    state = dist_checkpointing.load(checkpoint_state(model, optimizer, loading=True), folder)
+    missing, unexpected = model.module.module.load_state_dict(state["model"], strict=False)
+    assert not missing + unexpected
+    optimizer.load_state_dict(state["optimizer"])
+    torch.testing.assert_close(snapshot(model.module.module), saved, rtol=0, atol=0)
+    assert train_step(model, optimizer, text, steps) == expected
+    return losses
