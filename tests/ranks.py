@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 
 
 def _main(rank, ranks, folder, function):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)
     store, patience = f"file://{folder}/store", timedelta(seconds=240)
@@ -28,7 +28,9 @@ def on_ranks(ranks, function, folder):
     modules = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"]
     multiprocessing.set_forkserver_preload(modules)
     arguments = (ranks, folder, function)
-    torch.multiprocessing.start_processes(_main, arguments, ranks, start_method="forkserver")
+    cpu_only = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    with mock.patch.dict(os.environ, cpu_only):
+        torch.multiprocessing.start_processes(_main, arguments, ranks, start_method="forkserver")
 
 
 class _Traffic(TorchDispatchMode):

@@ -88,7 +88,7 @@ def general_gemm(
             raise ValueError(f"{name} has shape {list(given.shape)}, expected {list(shape)}.")
     if alpha != 1:
         result *= alpha
-    if adds_bias:
+    if bias is not None and adds_bias:
         result += bias
     if accumulate and beta != 0:
         result.add_(out, alpha=1 if beta is None else beta)  # type: ignore[arg-type]

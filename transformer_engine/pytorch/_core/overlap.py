@@ -127,11 +127,11 @@ class OverlappedDense(Dense):
         run.link = None
         return result
 
-    def _fp8_product(self, run: Run, out: Tensor, a: Any, *rest: Any) -> Tensor:  # type: ignore[override]
+    def _fp8_product(self, run: Run, out: Tensor, a: Any, *rest: Any) -> Tensor:
         parts = _rows_of(a, self.group.size, out.numel() // out.shape[-1]) if enabled else None
         return self._product(run, out, a, parts, lambda out, a: fp8_product(run, out, a, *rest))
 
-    def _plain_product(self, run: Run, out: Tensor, a: Any, *rest: Any) -> Tensor:  # type: ignore[override]
+    def _plain_product(self, run: Run, out: Tensor, a: Any, *rest: Any) -> Tensor:
         parts = a.chunk(self.group.size) if enabled else None
         return self._product(run, out, a, parts, lambda out, a: plain_product(run, out, a, *rest))
 

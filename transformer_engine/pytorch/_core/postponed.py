@@ -30,7 +30,8 @@ class Backlog:
             found = [pair for first, job in jobs for pair in zip(tensors[first:], job())]
         found = [(weight, grad.to(weight.dtype)) for weight, grad in found if grad is not None]
         if found:  # through autograd, which accumulates and reaches the parts of a joined weight
-            torch.autograd.backward(*zip(*found))
+            weights, grads = zip(*found)
+            torch.autograd.backward(weights, grads)
         for hook in self.hooks:
             hook()
 

@@ -9,6 +9,7 @@ next forward reduction.
 
 from __future__ import annotations
 
+import bisect
 import collections
 import functools
 import weakref
@@ -30,6 +31,8 @@ class _Module(NamedTuple):
     """What the ranks tell each other about a module."""
 
     serial: int
+    period: int  # in which it was built
+    index_in_period: int
     gemms: int
     shapes: Any
     policy: str
@@ -48,6 +51,10 @@ class Exchange:
         self._group, self._device = group, current_device()
         self._entries: list[_Entry] = []
         self._known: set[int | None] = set()
+        # Agreements cut time into periods. For each: the first serial that this rank gave out in
+        # it, and whether all ranks built as many modules.
+        self._starts = [0]
+        self._alike: list[bool] = []
         self._together = False
         self.owes_backward = False  # this rank has backward amaxes that it has not shared
 
@@ -106,39 +113,47 @@ class Exchange:
 
     def _agree(self, new: Sequence[ScalingState]) -> None:
         """Add the modules that are new to any rank, and drop those that no rank still has."""
-        modules = []
-        for state in sorted(new, key=lambda state: state.serial):
-            gemms = len(state.forward.scale) // FORWARD_SLOTS
-            shapes = getattr(registry.find(state.serial), "shapes", None)
-            modules.append(_Module(state.serial, gemms, shapes, state.key[0].key))
+        self._starts.append(registry.count())
+        modules = [self._described(state) for state in sorted(new, key=lambda s: s.serial)]
         alive = [registry.find(entry.serial) is not None for entry in self._entries]
-        mine = (registry.count(), alive, modules)
+        mine = (self._starts[-1] - self._starts[-2], alive, modules)
         counts, all_alive, all_modules = zip(*gather_objects(mine, self._group))
+        self._alike.append(len(set(counts)) == 1)
         kept = [entry for entry, *flags in zip(self._entries, *all_alive) if any(flags)]
-        by_serial = len(set(counts)) == 1
-        own, added = _names(modules, by_serial), {}
+        own, added = self._named(modules), {}
         for theirs in all_modules:
-            for name, module in _names(theirs, by_serial).items():
-                serial = own[name].serial if name in own else None
-                if by_serial and serial is None and module.serial not in self._known:
-                    twin = registry.find(module.serial)
-                    serial = (
-                        module.serial if twin and (twin.gemms, twin.shapes) == name[1:] else None
-                    )
+            for name, module in self._named(theirs).items():
+                serial = own[name].serial if name in own else self._twin(module)
                 added[name] = _Entry(serial, module.gemms, module.policy)
         self._entries = [*kept, *added.values()]
         self._known = {entry.serial for entry in self._entries}
 
+    def _described(self, state: ScalingState) -> _Module:
+        period = bisect.bisect_right(self._starts, state.serial) - 1
+        place = (period, state.serial - self._starts[period])
+        gemms = len(state.forward.scale) // FORWARD_SLOTS
+        shapes = getattr(registry.find(state.serial), "shapes", None)
+        return _Module(state.serial, *place, gemms, shapes, state.key[0].key)
 
-def _names(modules: Sequence[_Module], by_serial: bool) -> dict[Any, _Module]:
-    """Modules of one name are one module. If the ranks have built different numbers of modules,
-    serials mean nothing, and the new ones of each shape are paired in order."""
-    names, earlier = {}, collections.Counter[Any]()
-    for module in modules:
-        kind = (module.gemms, module.shapes)
-        names[module.serial if by_serial else earlier[kind], module.gemms, module.shapes] = module
-        earlier[kind] += 1
-    return names
+    def _named(self, modules: Sequence[_Module]) -> dict[Any, _Module]:
+        """Modules of one name are one module. Where the ranks built different numbers of modules,
+        places mean nothing, and those of each shape are paired in order."""
+        names, earlier = {}, collections.Counter[Any]()
+        for module in modules:
+            kind = (module.gemms, module.shapes)
+            place: Any = (module.period, module.index_in_period)
+            if not self._alike[module.period]:
+                place = earlier[kind] = earlier[kind] + 1
+            names[place, kind] = module
+        return names
+
+    def _twin(self, module: _Module) -> int | None:
+        """The serial of this rank's copy of a module that it has not run."""
+        serial = self._starts[module.period] + module.index_in_period
+        twin = registry.find(serial)
+        if not self._alike[module.period] or twin is None or serial in self._known:
+            return None
+        return serial if (twin.gemms, twin.shapes) == (module.gemms, module.shapes) else None
 
 
 @functools.lru_cache(maxsize=1024)

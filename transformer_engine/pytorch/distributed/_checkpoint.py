@@ -115,7 +115,9 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context_fn: Returns two context managers, for the first pass and for the second.
         determinism_check, debug: As in `torch.utils.checkpoint`.
     """
-    own = {name: kwargs.pop(name) for name in ("determinism_check", "debug") if name in kwargs}
+    own: dict[str, Any] = {
+        name: kwargs.pop(name) for name in ("determinism_check", "debug") if name in kwargs
+    }
     own["use_reentrant"] = kwargs.pop("use_reentrant", True)
     tp_group, distributes = (
         kwargs.pop(n, None) for n in ("tp_group", "distribute_saved_activations")

@@ -35,31 +35,33 @@ class WeightShard(Tensor):
     """Behaves as `values`, which so serve the optimizer as master weights."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _values: Tensor
+    _plain: Tensor
     _quantizer: Any
 
     def __new__(cls, values: Tensor, quantizer: Any) -> WeightShard:
-        layout: Any = (values.shape, values.stride(), values.storage_offset())
-        self = Tensor._make_wrapper_subclass(cls, *layout, dtype=values.dtype, device=values.device)
-        self._values, self._quantizer = values, quantizer
+        kind: Any = {"dtype": values.dtype, "device": values.device}
+        self = Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), values.storage_offset(), **kind
+        )
+        self._plain, self._quantizer = values, quantizer
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values.__reduce_ex__(protocol)  # a checkpoint holds plain tensors
+        return self._plain.__reduce_ex__(protocol)  # a checkpoint holds plain tensors
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"WeightShard({self._values})"
+        return f"WeightShard({self._plain})"
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_values"], self._quantizer
+        return ["_plain"], self._quantizer
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, quantizer: Any, *layout: Any) -> WeightShard:
-        return WeightShard(inner["_values"], quantizer)
+        return WeightShard(inner["_plain"], quantizer)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        plain, options = tree_map_only(cls, lambda shard: shard._values, (args, kwargs or {}))
+        plain, options = tree_map_only(cls, lambda shard: shard._plain, (args, kwargs or {}))
         result = func(*plain, **options)
         if func.overloadpacket in _KEEP_THE_TYPE:
             return tree_map_only(Tensor, lambda values: cls(values, args[0]._quantizer), result)
@@ -69,7 +71,7 @@ class WeightShard(Tensor):
         self, mesh: Any, outer_size: Any, outer_stride: Any, module: Any, mp_policy: Any
     ) -> tuple[tuple[Tensor, ...], Any]:
         """What to gather, and what `fsdp_post_all_gather` needs beside it."""
-        values, ranks, quantizer = self._values, mesh.size(), self._quantizer
+        values, ranks, quantizer = self._plain, mesh.size(), self._quantizer
         by_rows = values.shape[1:] == outer_size[1:]
         if by_rows and (missing := -(outer_size[0] // -ranks) - len(values)):
             values = F.pad(values, (0, 0, 0, missing))

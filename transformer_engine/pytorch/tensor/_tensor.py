@@ -112,7 +112,7 @@ class QuantizedTensor(Tensor):
             return first._wrap(first._operand, first.dtype, first._quantizer)
         if func is _aten.clone.default:
             return first._wrap(_mapped(first._operand, torch.clone), first.dtype, first._quantizer)
-        if func is _aten.new_zeros.default and isinstance(first, torch.nn.Parameter):
+        if func is _aten.new_zeros.default and getattr(first, "_is_param", False):
             # This is how FSDP2 makes room for a rank's part of a parameter.
             zeros = func(
                 torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs
