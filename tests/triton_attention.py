@@ -5,6 +5,7 @@ import functools
 from unittest import mock
 
 import torch
+from triton.language import core
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -34,6 +35,7 @@ def _in_the_interpreter():
     with (
         mock.patch.multiple(JITFunction, **as_interpreted),
         mock.patch.object(interpreter, "_convert_float", _convert_with_nan),
+        mock.patch.dict(vars(core)),  # a call of tl.sum or its like would leave this interpreted
         mock.patch.object(forward, "_INTERPRETED", True),
         mock.patch.dict(vars(ops), _needs_a_gpu=lambda device: False, _why_not_loaded=lambda _: ""),
     ):
