@@ -12,7 +12,7 @@ from transformer_engine.common._formats import Fp8, Scaling
 from transformer_engine.pytorch._backend.moe import launch, ops, reference
 from transformer_engine.pytorch._backend.moe.layout import room_for
 from transformer_engine.pytorch._selftest import moe
-from transformer_engine.pytorch.router import fused_topk_with_score_function
+from transformer_engine.pytorch.router import fused_moe_aux_loss, fused_topk_with_score_function
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about NaN
 
@@ -111,3 +111,11 @@ def test_ties_and_extreme_logits_route_as_in_the_reference(score):
     with mock.patch.object(ops, "_uses_kernels", lambda tensor: True):
         torch.testing.assert_close(route(DEVICE), want, equal_nan=True)
     assert (want[1].sum(1) == 3).all() and want[1][0, :3].all() and want[0][2, 4].isnan()
+
+
+@pytest.mark.parametrize("shape", [(75, 300), (5, 0)])
+def test_the_loss_counts_every_value_once_when_programs_take_several_tiles(shape, by_kernels):
+    probs = torch.randint(9, shape, device=DEVICE).float()  # whole numbers add up exactly
+    counts = torch.randint(9, shape[1:], device=DEVICE)
+    with mock.patch.object(launch, "_MOST_SHARES", 8):
+        assert fused_moe_aux_loss(probs, counts, 1, 2, 2, 1.0) == (probs * counts).sum()

@@ -130,6 +130,24 @@ def test_an_even_load_costs_the_coefficient(device):
     assert router.fused_moe_aux_loss(probs[:0], counts * 0, 0, 4, 2, 0.5) == 0
 
 
+@pytest.mark.parametrize("total", [lambda x: 2 * len(x), lambda x: torch.tensor([2 * len(x)])])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_auxiliary_loss(total, compiled, device):
+    counts = torch.tensor([5, 0, 9, 2], device=device)
+
+    def ours(probs):
+        return [router.fused_moe_aux_loss(probs, counts, total(probs), 8, 2, 30.0)]
+
+    def formula(probs):
+        return [(probs * counts).sum() * 8 * 30 / (2 * (2 * len(probs)) ** 2)]
+
+    if compiled:
+        ours = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens, stance in ((7, "default"), (9, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_same_function(ours, formula, torch.rand(4, tokens, device=device).T)
+
+
 def test_routing_compiles_as_one_graph(device):
     def block(x, logits):
         probs, mask = router.fused_topk_with_score_function(
@@ -187,6 +205,7 @@ def route(topk=2, groups=None, group_topk=None, score="softmax", bias=None):
         (lambda: te.moe_sort_chunks_by_index(X, [1, 2], [1, 1]), "sorted_index"),
         (lambda: te.Fp8Padding(2)(X, [1, 1]), "adds up to 2"),
         (lambda: te.Fp8Unpadding(2)(X, [1, 2]), "adds up to 32"),
+        (lambda: router.fused_moe_aux_loss(X, X[0], X[0], 8, 2, 1.0), "total_num_tokens"),
         (lambda: route(topk=9), "topk is 9"),
         (lambda: route(groups=3, group_topk=1), "num_groups"),
         (lambda: route(topk=3, groups=4, group_topk=1), "group_topk is 1"),

@@ -18,6 +18,7 @@ from triton_ahead import (
     gemm_launch,
     grouped_launch,
     location_launches,
+    loss_launches,
     norm_launches,
     router_launches,
     row_launches,
@@ -253,6 +254,23 @@ def test_the_kernels_around_experts(target, variant):
         assert not faults_of(compiled, ARCHS[target]), compiled.name
 
 
+LOSSES = {
+    "usual": {},
+    "odd": {"columns": 300, "dtype": BF16, "counted": F32, "memory": "odd"},
+    "float64": {"columns": 1, "dtype": torch.float64, "counted": torch.int32},
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "variant"), [(t, v) for i, t in enumerate(TARGETS) for v in turn(LOSSES, i)]
+)
+def test_the_auxiliary_loss(target, variant):
+    for launch in loss_launches(ARCHS[target], **LOSSES[variant]):
+        compiled = compile_for(ARCHS[target], launch)
+        assert not faults_of(compiled, ARCHS[target]), compiled.name
+        assert "atomic" not in compiled.asm["amdgcn"]
+
+
 @pytest.mark.parametrize(("family", "instruction"), [("tensor", "e4m3.e4m3"), ("mx", "bf16.bf16")])
 def test_gemm_on_an_h100(family, instruction):
     arch = ARCHS["sm_90"]
@@ -309,7 +327,7 @@ def test_every_triton_function_is_covered():
     launches = [gemm_launch(arch, *USUAL), *norm_launches(arch, *WIDEST[0])]
     launches += [*attention_launches(arch), *location_launches(arch)]
     launches += [grouped_launch(arch, "forward"), *spread_launches(arch)]
-    launches += [*row_launches(arch), *router_launches(arch)]
+    launches += [*row_launches(arch), *router_launches(arch), *loss_launches(arch)]
     launched = [launch.kernel for launch in launches]
     assert not uncovered(sources, launched), "add the kernel's launches to this file"
     new = "import triton\n@triton.jit\ndef new_kernel(): pass"

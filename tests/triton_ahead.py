@@ -215,3 +215,13 @@ def router_launches(arch, experts=256, score="sigmoid", over="chosen", groups=8)
         *moe.route(arch, logits, chosen, logits, bias, *routing),
         *moe.route_backward(arch, logits, logits, chosen, logits, *routing),
     ]
+
+
+def loss_launches(arch, columns=256, dtype=torch.float32, counted=torch.int64, memory="aligned"):
+    probs, counts = empty((ROWS, columns), dtype, memory), empty((columns,), counted, memory)
+    loss, scale = probs[0, 0], empty((), torch.promote_types(dtype, torch.float32), "aligned")
+    return [
+        *moe.balance(arch, loss, scale, probs, counts, counts[0], 1, 0.5),
+        *moe.balance(arch, loss, scale, probs, counts, None, ROWS, 0.5)[1:],
+        *moe.balance_backward(arch, probs, loss, scale, counts),
+    ]

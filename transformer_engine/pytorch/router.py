@@ -6,6 +6,7 @@ Scores are computed in float32. Of equal scores the first expert wins, and a NaN
 from __future__ import annotations
 
 from enum import IntEnum
+from numbers import Real
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ._backend.moe.layout import SCORES, Routing
 from ._backend.moe.ops import moe_ops
 from ._checks import check_choice, check_size, check_tensor, divide
 from ._permutation import check_shape, checked_values, dense
+from ._splits import is_readable
 
 __all__ = [
     "RoutingMapFormat",
@@ -52,6 +54,28 @@ class _Route(torch.autograd.Function):
         dlogits, grad = logits.new_empty(logits.shape), dense(grad)
         moe_ops(grad).route_backward(dlogits, grad, chosen, logits, *ctx.routing)
         return dlogits, None, None
+
+
+class _Balance(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, probs: Tensor, counts: Tensor, total: Any, known_total: float, factor: float
+    ) -> Tensor:
+        probs, counts = dense(probs), dense(counts)
+        loss = probs.new_empty(())
+        scale = probs.new_empty((), dtype=torch.promote_types(probs.dtype, torch.float32))
+        moe_ops(probs).balance(loss, scale, probs, counts, dense(total), known_total, factor)
+        ctx.shape = probs.shape
+        ctx.save_for_backward(scale, counts)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        grad = dense(grad)
+        dprobs = grad.new_empty(ctx.shape)
+        moe_ops(grad).balance_backward(dprobs, grad, *ctx.saved_tensors)
+        return dprobs, None, None, None, None
 
 
 def _check_router(logits: Tensor, topk: int, score_function: str, format: Any) -> None:
@@ -151,6 +175,19 @@ def fused_compute_score_for_moe_aux_loss(
     return _in_format(chosen, routing_map_format), scores
 
 
+def _totals(total: Any, device: torch.device) -> tuple[Tensor | None, float]:
+    """The number of tokens as a tensor on the device, or else as a number."""
+    if not isinstance(total, Tensor):
+        if not isinstance(total, (Real, torch.SymInt)):
+            raise TypeError(f"total_num_tokens is {total!r}, expected a number or a tensor.")
+        return None, total if isinstance(total, (int, torch.SymInt)) else float(total)
+    if total.numel() != 1:
+        raise ValueError(f"total_num_tokens has shape {list(total.shape)}, expected one number.")
+    if total.device != device and is_readable(total):
+        return None, total.item()
+    return total.detach().reshape(()).to(device), 1
+
+
 def fused_moe_aux_loss(
     probs: Tensor,
     tokens_per_expert: Tensor,
@@ -168,8 +205,5 @@ def fused_moe_aux_loss(
     check_shape("tokens_per_expert", tokens_per_expert, (probs.shape[1],), probs)
     check_size("num_experts", num_experts)
     check_size("topk", topk)
-    total: Any = total_num_tokens
-    total = total.reshape(()).float().clamp(min=1) if isinstance(total, Tensor) else max(total, 1)
-    wide = torch.promote_types(probs.dtype, torch.float32)
-    load = (probs.sum(0, dtype=wide) * tokens_per_expert.detach()).sum()
-    return (load * (num_experts * coeff / topk / (total * total))).to(probs.dtype)
+    counts, factor = tokens_per_expert.detach(), num_experts * float(coeff) / topk
+    return _Balance.apply(probs, counts, *_totals(total_num_tokens, probs.device), factor)

@@ -76,10 +76,34 @@ def _router(device: torch.device) -> Iterator[Case]:
         yield text, partial(run, *options), [torch.randn(11, 24) * 2, *bias], 1e-5
 
 
+def _aux_loss(device: torch.device) -> Iterator[Case]:
+    def run(probs: Tensor, counts: Tensor, total: Tensor) -> Any:
+        loss = partial(router.fused_moe_aux_loss, num_experts=8, topk=2, coeff=0.3)
+        # One output, since gradients of random signs could cancel.
+        return [loss(probs.T, counts[::2], 70) + loss(probs.T, counts[1::2], total)]
+
+    for tokens, columns, dtype, counted, allowed in (
+        (70, 24, torch.float32, torch.int64, 1e-5),
+        (9, 300, torch.bfloat16, torch.float32, 2 * _BF16),
+        (1, 1, torch.float64, torch.int32, 1e-12),
+        (0, 24, torch.float32, torch.int64, 0),
+        (70000 if device.type == "cuda" else 20, 64, torch.float32, torch.int64, 1e-5),
+    ):
+        probs, counts = torch.rand(columns, tokens).to(dtype), torch.randint(1, 99, (2 * columns,))
+        tensors = [probs, counts.to(counted), torch.tensor(3 * tokens)]
+        yield (
+            f"probs={dtype} [{tokens}, {columns}] tokens_per_expert={counted}",
+            run,
+            tensors,
+            allowed,
+        )
+
+
 CASES: dict[str, Callable[[torch.device], Iterator[Case]]] = {
     **{f"experts/{name}": partial(_experts, name) for name in ("bf16", "fp32", *RECIPES)},
     "permutation": _permutation,
     "router": _router,
+    "aux-loss": _aux_loss,
 }
 
 

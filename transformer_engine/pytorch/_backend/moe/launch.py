@@ -15,10 +15,13 @@ from ..device import arch_of
 from ..gemm_call import Call
 from ..triton_gemm import _KIB_PER_STAGE, _against_spills, _inputs, _tile_size
 from ..triton_launch import Launch
+from .balance import load_kernel, loss_backward_kernel, loss_kernel
 from .grouped import product_kernel, spread_kernel
 from .layout import SCORES, Factors, Routing, is_stack, room_for, upload
 from .router import route_backward_kernel, route_kernel
 from .rows import clear_kernel, gather_kernel, scatter_kernel
+
+_MOST_SHARES = 512  # of the loss's sum: enough programs for a card, and few enough for one to add
 
 
 def _power_of_two(least: int) -> int:
@@ -193,6 +196,35 @@ def route_backward(
 ) -> list[Launch]:
     tensors = [dlogits, dprobs, chosen.view(torch.uint8), logits]
     return [_router_launch(route_backward_kernel, tensors, [], Routing(*routing))]
+
+
+def _loss_tiles(probs: Tensor) -> tuple[int, dict[str, int]]:
+    tokens, columns = probs.shape
+    width = min(max(_power_of_two(columns), 16), 256)
+    height = 2048 // width
+    return ceil_div(tokens, height) * ceil_div(columns, width), {"TOKENS": height, "COLUMNS": width}
+
+
+def balance(
+    arch: Arch, loss: Tensor, scale: Tensor, probs: Tensor, counts: Tensor, total: Any,
+    known_total: float, factor: float,
+) -> list[Launch]:  # fmt: skip
+    tiles, tile = _loss_tiles(probs)
+    steps = max(ceil_div(tiles, _MOST_SHARES), 1)
+    programs, shares = ceil_div(tiles, steps), scale.new_empty(_MOST_SHARES)
+    last = [loss, scale, shares, total, programs, factor / max(known_total, 1) ** 2]
+    return [
+        Launch(load_kernel, programs, [shares, probs, counts, *probs.shape, steps], tile),
+        Launch(loss_kernel, 1, last, {"SHARES": _MOST_SHARES, "num_warps": 1}),
+    ]
+
+
+def balance_backward(
+    arch: Arch, dprobs: Tensor, dloss: Tensor, scale: Tensor, counts: Tensor
+) -> list[Launch]:
+    tiles, tile = _loss_tiles(dprobs)
+    arguments = [dprobs, dloss, scale, counts, *dprobs.shape]
+    return [Launch(loss_backward_kernel, tiles, arguments, tile)]
 
 
 def run(name: str, operands: Sequence[Any], device: torch.device) -> None:

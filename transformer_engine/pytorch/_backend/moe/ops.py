@@ -41,6 +41,9 @@ _SCHEMAS = {
     "scatter": f"Tensor(a!) out, Tensor(b!)? out_extra, Tensor(c!)? dots, {_MAPPED}, Tensor? other",
     "route": f"Tensor(a!) probs, Tensor(b!) chosen, Tensor logits, Tensor? bias, {_ROUTING}",
     "route_backward": f"Tensor(a!) dx, Tensor dprobs, Tensor chosen, Tensor logits, {_ROUTING}",
+    "balance": "Tensor(a!) loss, Tensor(b!) scale, Tensor probs, Tensor counts, Tensor? total, "
+    "Scalar known_total, float factor",
+    "balance_backward": "Tensor(a!) dprobs, Tensor dloss, Tensor scale, Tensor counts",
 }
 
 

@@ -182,3 +182,21 @@ def route_backward(
         total = scores.sum(-1, keepdim=True) + TINY
         grads = (grads - (grads * scores).sum(-1, keepdim=True) / total) / total
     dlogits.copy_((grads * slopes).where(pool, 0))
+
+
+def balance(
+    loss: Tensor, scale: Tensor, probs: Tensor, counts: Tensor, total: Any, known_total: float,
+    factor: float,
+) -> None:  # fmt: skip
+    """`loss = sum(probs * counts) * scale` and `scale = factor / (total * known_total) ** 2`.
+
+    Both totals count as at least 1, and `total` may be None. Sums are in the dtype of `scale`.
+    """
+    scale.fill_(factor / max(known_total, 1) ** 2)
+    if total is not None:
+        scale /= total.to(scale.dtype).clamp(min=1).square()
+    loss.copy_((probs.sum(0, dtype=scale.dtype) * counts.to(scale.dtype)).sum() * scale)
+
+
+def balance_backward(dprobs: Tensor, dloss: Tensor, scale: Tensor, counts: Tensor) -> None:
+    dprobs.copy_(counts.to(scale.dtype) * (dloss.to(scale.dtype) * scale))
