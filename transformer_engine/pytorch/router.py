@@ -175,7 +175,7 @@ def fused_compute_score_for_moe_aux_loss(
     return _in_format(chosen, routing_map_format), scores
 
 
-def _totals(total: Any, device: torch.device) -> tuple[Tensor | None, float]:
+def _totals(total: Any, device: torch.device) -> tuple[Tensor | None, Any]:
     """The number of tokens as a tensor on the device, or else as a number."""
     if not isinstance(total, Tensor):
         if not isinstance(total, (Real, torch.SymInt)):
