@@ -123,6 +123,43 @@ def _power_of_two(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _add_step(
+    total: tl.tensor, x: tl.tensor, y: tl.tensor, a_scales: tl.tensor, b_scales: tl.tensor,
+    first_row: tl.tensor, first_column: tl.tensor, row: tl.tensor, column: tl.tensor,
+    a_rows: tl.tensor, b_rows: tl.tensor, k: tl.tensor, start: tl.tensor, depth: tl.tensor,
+    A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
+    A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr,
+    WIDE: tl.constexpr, BY_BITS: tl.constexpr, FAST: tl.constexpr,
+    TILE: tl.constexpr, STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`total + x @ y.T` with the scales of blocks, for the tiles of `a` and `b` at `start`."""
+    if WIDE is not None:
+        x, y = _widen(x, A_FORMAT, BY_BITS), _widen(y, B_FORMAT, BY_BITS)
+        if A_SCALING >= _MX_1D:
+            x *= _power_of_two(_mx_exponents(a_scales, row, k, start, depth))
+            y *= _power_of_two(_mx_exponents(b_scales, column, k, start, depth))
+        x, y = _narrow(x, WIDE, BY_BITS), _narrow(y, WIDE, BY_BITS)
+
+    if A_SCALING >= _MX_1D and WIDE is None:
+        blocks = tl.arange(0, STEP // 32) * 32
+        x_codes = _mx_exponents(a_scales, row, k, start, blocks).to(tl.uint8)
+        y_codes = _mx_exponents(b_scales, column, k, start, blocks).to(tl.uint8)
+        total = tl.dot_scaled(
+            x, x_codes, "e5m2" if A_FORMAT else "e4m3",
+            tl.trans(y), y_codes, "e5m2" if B_FORMAT else "e4m3", total,
+        )  # fmt: skip
+    elif A_SCALING >= _BLOCK_1D and A_SCALING <= _BLOCK_2D:
+        x_scale = _block_scales(a_scales, first_row, a_rows, k, start, A_SCALING, TILE)
+        y_scale = _block_scales(b_scales, first_column, b_rows, k, start, B_SCALING, TILE)
+        total += tl.dot(x, tl.trans(y)) * (x_scale[:, None] * y_scale[None, :])
+    elif FAST:
+        total = tl.dot(x, tl.trans(y), total)
+    else:
+        total = tl.dot(x, tl.trans(y), total, "ieee", max_num_imprecise_acc=STEP)
+    return total
+
+
+@triton.jit
 def gemm_kernel(
     a: tl.tensor, b: tl.tensor, a_scales: tl.tensor, b_scales: tl.tensor,
     bias: tl.tensor, addend: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
@@ -150,29 +187,10 @@ def gemm_kernel(
         offset = tl.cast(start, tl.int64)
         x = tl.load(a + offset * a_k_stride, (row < m)[:, None] & inside, other=0.0)
         y = tl.load(b + offset * b_k_stride, (column < n)[:, None] & inside, other=0.0)
-        if WIDE is not None:
-            x, y = _widen(x, A_FORMAT, BY_BITS), _widen(y, B_FORMAT, BY_BITS)
-            if A_SCALING >= _MX_1D:
-                x *= _power_of_two(_mx_exponents(a_scales, row, k, start, depth))
-                y *= _power_of_two(_mx_exponents(b_scales, column, k, start, depth))
-            x, y = _narrow(x, WIDE, BY_BITS), _narrow(y, WIDE, BY_BITS)
-
-        if A_SCALING >= _MX_1D and WIDE is None:
-            blocks = tl.arange(0, STEP // 32) * 32
-            x_codes = _mx_exponents(a_scales, row, k, start, blocks).to(tl.uint8)
-            y_codes = _mx_exponents(b_scales, column, k, start, blocks).to(tl.uint8)
-            total = tl.dot_scaled(
-                x, x_codes, "e5m2" if A_FORMAT else "e4m3",
-                tl.trans(y), y_codes, "e5m2" if B_FORMAT else "e4m3", total,
-            )  # fmt: skip
-        elif A_SCALING >= _BLOCK_1D and A_SCALING <= _BLOCK_2D:
-            x_scale = _block_scales(a_scales, first_row, m, k, start, A_SCALING, TILE)
-            y_scale = _block_scales(b_scales, first_column, n, k, start, B_SCALING, TILE)
-            total += tl.dot(x, tl.trans(y)) * (x_scale[:, None] * y_scale[None, :])
-        elif FAST:
-            total = tl.dot(x, tl.trans(y), total)
-        else:
-            total = tl.dot(x, tl.trans(y), total, "ieee", max_num_imprecise_acc=STEP)
+        total = _add_step(
+            total, x, y, a_scales, b_scales, first_row, first_column, row, column, m, n, k, start,
+            depth, A_SCALING, B_SCALING, A_FORMAT, B_FORMAT, WIDE, BY_BITS, FAST, TILE, STEP,
+        )  # fmt: skip
 
     if A_SCALING != _NONE and A_SCALING < _BLOCK_1D:
         total = total * tl.load(a_scales) * tl.load(b_scales)

@@ -6,12 +6,11 @@ import triton
 import triton.language as tl
 
 from ....common._formats import Scaling
-from ..triton_gemm_kernel import _block_scales, _mx_exponents, _narrow, _power_of_two, _widen
+from ..triton_gemm_kernel import _add_step
 from .layout import ALIGNMENT
 
 _NONE = tl.constexpr(int(Scaling.NONE))
 _CURRENT = tl.constexpr(int(Scaling.CURRENT))
-_MX_1D = tl.constexpr(int(Scaling.MX_1D))
 _ALIGNMENT = tl.constexpr(ALIGNMENT)
 
 
@@ -109,28 +108,11 @@ def product_kernel(
         inside, offset = (depth < end - start)[None, :], tl.cast(start, tl.int64)
         x = tl.load(a + offset * a_k_stride, (lane < height)[:, None] & inside, other=0.0)
         y = tl.load(b + offset * b_k_stride, (column < n)[:, None] & inside, other=0.0)
-        if WIDE is not None:
-            x, y = _widen(x, A_FORMAT, BY_BITS), _widen(y, B_FORMAT, BY_BITS)
-            if A_SCALING >= _MX_1D:
-                x *= _power_of_two(_mx_exponents(a_scales, row, k, start, depth))
-                y *= _power_of_two(_mx_exponents(b_scales, column, k, start, depth))
-            x, y = _narrow(x, WIDE, BY_BITS), _narrow(y, WIDE, BY_BITS)
-        if A_SCALING >= _MX_1D and WIDE is None:
-            blocks = tl.arange(0, STEP // 32) * 32
-            total = tl.dot_scaled(
-                x, _mx_exponents(a_scales, row, k, start, blocks).to(tl.uint8),
-                "e5m2" if A_FORMAT else "e4m3",
-                tl.trans(y), _mx_exponents(b_scales, column, k, start, blocks).to(tl.uint8),
-                "e5m2" if B_FORMAT else "e4m3", total,
-            )  # fmt: skip
-        elif A_SCALING > _CURRENT and A_SCALING < _MX_1D:
-            x_scale = _block_scales(a_scales, first_row, a_rows, k, start, A_SCALING, TILE)
-            y_scale = _block_scales(b_scales, first_column, b_rows, k, start, B_SCALING, TILE)
-            total += tl.dot(x, tl.trans(y)) * (x_scale[:, None] * y_scale[None, :])
-        elif FAST:
-            total = tl.dot(x, tl.trans(y), total)
-        else:
-            total = tl.dot(x, tl.trans(y), total, "ieee", max_num_imprecise_acc=STEP)
+        total = _add_step(
+            total, x, y, a_scales, b_scales, first_row, first_column, row, column, a_rows, b_rows,
+            k, start, depth,
+            A_SCALING, B_SCALING, A_FORMAT, B_FORMAT, WIDE, BY_BITS, FAST, TILE, STEP,
+        )  # fmt: skip
 
     if A_SCALING != _NONE and A_SCALING <= _CURRENT:
         summed = end > begin  # an empty group has no scale
