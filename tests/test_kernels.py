@@ -52,6 +52,15 @@ def test_more_tensors_than_one_launch_takes(kernels):
     check(ops, OPS["update_scales"], updates, kernels, zeros)
 
 
+def test_casts_whose_amaxes_are_neighbours_start_each_from_zero(kernels):
+    amaxes, used = torch.full((8, 1), 99.0, device=kernels), [0, 1, 2, 5, 4, 6]
+    casts = [cast_operands(torch.full((2, 16), 1.0 + i)) for i in used]
+    columns = [[t.to(kernels) for t in c] if torch.is_tensor(c[0]) else c[0] for c in zip(*casts)]
+    columns[7] = [amaxes[i] for i in used]
+    ops_for(amaxes).quantize_many(*columns)
+    assert amaxes.flatten().tolist() == [1, 2, 3, 99, 5, 6, 7, 99]
+
+
 def test_philox_gives_its_published_vectors():
     zero, ones = torch.tensor(0), torch.tensor(-1)
     assert philox(zero, zero, zero).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]

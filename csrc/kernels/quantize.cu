@@ -46,6 +46,15 @@ void quantize(const Tensor& x, const Sink& sink, const Queue& queue) {
   });
 }
 
+// Neighbours in memory, such as the amaxes of a mixture's experts, share a call.
+void zero_amaxes(const std::vector<SinkParams>& sinks, const Queue& queue) {
+  for (size_t first = 0, end = 0; first < sinks.size(); first = end) {
+    ++end;
+    while (end < sinks.size() && sinks[end].amax == sinks[end - 1].amax + 1) ++end;
+    zero_async(sinks[first].amax, (end - first) * sizeof(float), queue);
+  }
+}
+
 }  // namespace
 
 void launch(const Quantize& a, const Queue& queue) { quantize(a.x, a, queue); }
@@ -63,12 +72,12 @@ void launch(const std::vector<QuantizeMany>& all, const Queue& queue) {
     TE_REQUIRE(a.dtype == all[0].dtype, "x holds tensors of several dtypes");
     params.push_back(checked_params(a));
   }
+  const bool measures = !all.empty() && all[0].scaling == Scaling::kCurrent;
+  if (measures) zero_amaxes(params, queue);
   for (size_t first = 0; first < all.size(); first += kTensorsPerLaunch) {
     Batch measure{}, cast{};
     for (size_t i = first; i < all.size() && cast.count < kTensorsPerLaunch; ++i) {
-      if (all[i].scaling == Scaling::kCurrent) {
-        measure.add(all[i].x.data, measuring_pass(all[i], params[i], queue));
-      }
+      if (measures) measure.add(all[i].x.data, measuring_pass(params[i]));
       cast.add(all[i].x.data, params[i]);
     }
     with_type(all[0].dtype, [&](auto type) {

@@ -49,8 +49,7 @@ SinkParams checked_params(const Sink& s) {
           s.epsilon};
 }
 
-SinkParams measuring_pass(const Sink& sink, SinkParams& final_pass, const Queue& queue) {
-  zero_async(sink.amax.data, sizeof(float), queue);
+SinkParams measuring_pass(SinkParams& final_pass) {
   SinkParams measure{final_pass.extent};
   final_pass.scale = measure.amax = std::exchange(final_pass.amax, nullptr);
   return measure;

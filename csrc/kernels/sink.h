@@ -37,7 +37,7 @@ TE_DEVICE SinkParams afresh_argument(SinkParams p) {
 
 // The steps around the kernel, in sink.cu.
 SinkParams checked_params(const Sink& sink);
-SinkParams measuring_pass(const Sink& sink, SinkParams& final_pass, const Queue& queue);
+SinkParams measuring_pass(SinkParams& final_pass);  // the caller zeroes the amax
 void finish_column_sum(const Sink& sink, const Queue& queue);
 
 // The rest of a sink, for a kernel that has written `out` by itself. In quantize.cu.
@@ -255,7 +255,10 @@ void drain(const Producer& producer, const Sink& sink, const Queue& queue) {
   const auto pass = [&](const SinkParams& p) {
     run(drain_kernel<Producer>, p.tiles() / Producer::kParts, kTileThreads, queue, {producer, p});
   };
-  if (sink.scaling == Scaling::kCurrent) pass(measuring_pass(sink, params, queue));
+  if (sink.scaling == Scaling::kCurrent) {
+    zero_async(params.amax, sizeof(float), queue);
+    pass(measuring_pass(params));
+  }
   pass(params);
   finish_column_sum(sink, queue);
 }
