@@ -91,7 +91,7 @@ def main(extras: str) -> None:
     print(f"Installing the extras: {extras}", flush=True)
     # Metadata and a path entry only: `make build` puts the core into the source tree. An editable
     # install has an import hook, which would also win over the copies that have another core.
-    settings = ("wheel.cmake=false", "wheel.exclude=/transformer_engine")
+    settings = ("wheel.cmake=false", "wheel.exclude=/transformer_engine*")
     options = [f"--config-settings={s}" for s in settings]
     if extras == "clients":
         options.append("--no-compile")  # the tests import little of them

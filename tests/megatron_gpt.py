@@ -39,6 +39,7 @@ def shim_megatron_cuda_calls_for_cpu():
     def on_cpu(real, *args, **kwargs):
         if str(kwargs.get("device")) == "cuda":
             kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
         return real(*args, **kwargs)
 
     from megatron.core.tensor_parallel import random
@@ -47,9 +48,10 @@ def shim_megatron_cuda_calls_for_cpu():
     for factory in ("tensor", "zeros", "arange"):
         patch(torch, factory, on_cpu)
     patch(torch.cuda, "current_device", lambda _: "cpu")
-    for name in ("synchronize", "current_stream", "stream", "get_rng_state"):
+    for name in ("synchronize", "current_stream", "stream", "Stream", "get_rng_state"):
         patch(torch.cuda, name, lambda *_: mock.MagicMock())
     MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = mock.MagicMock()
+    patch(torch.Tensor, "cuda", lambda _, tensor, **options: tensor)
     patch(torch.Tensor, "record_stream", lambda *_: None)
     # The optimizer recognises parameters by their CUDA type names.
     patch(
@@ -64,6 +66,7 @@ def shim_megatron_cuda_calls_for_cpu():
 
 def build(fp8, moe, seed):
     """Return the wrapped model and its optimizer."""
+    from megatron.core import parallel_state
     from megatron.core.distributed import (
         DistributedDataParallel,
         DistributedDataParallelConfig,
@@ -74,7 +77,7 @@ def build(fp8, moe, seed):
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.module import Float16Module
 
-    tp = dist.get_world_size()
+    tp = parallel_state.get_tensor_model_parallel_world_size()
     options = {}
     if moe:
         options.update(
@@ -110,6 +113,7 @@ def build(fp8, moe, seed):
         params_dtype=torch.bfloat16,
         tensor_model_parallel_size=tp,
         sequence_parallel=tp > 1,
+        context_parallel_size=dist.get_world_size() // tp,
         apply_rope_fusion=True,
         transformer_impl="transformer_engine",
         finalize_model_grads_func=finalize_model_grads,
@@ -155,21 +159,26 @@ def seed_weights(gpt, seed):
 
 
 def train_step(model, optimizer, text, step):
+    from megatron.core import parallel_state
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
     generator = torch.Generator().manual_seed(step)
     starts = torch.randint(len(text) - SEQ, (MICROBATCHES, BATCH, 1), generator=generator)
     batches = text[(starts + torch.arange(SEQ + 1))]
-    positions = torch.arange(SEQ).expand(BATCH, SEQ)
-    future = torch.ones(1, 1, SEQ, SEQ, dtype=torch.bool).triu(1)
+    group = parallel_state.get_context_parallel_group()
+    chunks = torch.arange(SEQ).view(2 * group.size(), -1)
+    own = chunks[[group.rank(), -1 - group.rank()]].flatten()
+    positions, future = own.expand(BATCH, -1), (torch.arange(SEQ) > own[:, None])[None, None]
 
     def reduce(token_losses):
         loss = token_losses.float().mean()
-        return loss, {"loss": loss.item()}
+        total = loss.detach().clone()
+        dist.all_reduce(total, group=group)
+        return loss, {"loss": total.item() / group.size()}
 
     def forward(data, chunk):
         rows = next(data)
-        tokens, labels = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+        tokens, labels = rows[:, own], rows[:, own + 1]
         return chunk(tokens, positions, future, labels=labels), reduce
 
     model.zero_grad_buffer()
@@ -210,14 +219,18 @@ def start():
         typing.override = typing_extensions.override
     torch.compiler.set_stance("force_eager")  # its own fusions are not under test
     shim_megatron_cuda_calls_for_cpu()
-    from megatron.core import parallel_state
     from megatron.core.extensions.transformer_engine import HAVE_TE
-    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
     assert HAVE_TE
-    parallel_state.initialize_model_parallel(
-        dist.get_world_size(), create_gloo_process_groups=False
-    )
+    divide(tensor_model_parallel_size=dist.get_world_size())
+
+
+def divide(**sizes):
+    from megatron.core import parallel_state
+    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
     model_parallel_cuda_manual_seed(0)
 
 

@@ -23,14 +23,15 @@ def _main(rank, ranks, folder, function):
     dist.destroy_process_group()
 
 
-def on_ranks(ranks, function, folder):
+def on_ranks(ranks, function, folder, device="cpu"):
     """Call `function(folder)` on each. They are forked from a process that has done the imports."""
     modules = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"]
     multiprocessing.set_forkserver_preload(modules)
     arguments = (ranks, folder, function)
-    cpu_only = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    with mock.patch.dict(os.environ, cpu_only):
-        torch.multiprocessing.start_processes(_main, arguments, ranks, start_method="forkserver")
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    method = "forkserver" if device == "cpu" else "spawn"  # the server has seen no GPU
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", **hidden):
+        torch.multiprocessing.start_processes(_main, arguments, ranks, start_method=method)
 
 
 class _Traffic(TorchDispatchMode):

@@ -418,7 +418,7 @@ def test_call_errors(change, error, message):
         ({"tp_size": 3}, ValueError),
         ({"attention_dropout": 1.5}, ValueError),
         ({"softmax_type": "soft"}, ValueError),
-        ({"cp_global_ranks": [0, 1]}, NotImplementedError),
+        ({"cp_global_ranks": [0, 1]}, ValueError),
     ],
 )
 def test_constructor_errors(options, error):

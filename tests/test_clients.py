@@ -19,13 +19,16 @@ TEXT = torch.tensor(list(heapq.__about__.encode()))
 def train_megatron(folder):
     megatron_gpt.start()
     # The last of 20 losses, with NVIDIA Transformer Engine 2.20.2 on one H100.
-    assert megatron_gpt.train("delayed", False, 20)[-1] == pytest.approx(2.9361, rel=0.01)
+    dense = megatron_gpt.train("delayed", False, 20)
+    assert dense[-1] == pytest.approx(2.9361, rel=0.01)
     want = megatron_gpt.train("none", True, 2)
     for recipe in ("tensorwise", "blockwise", "mxfp8", "delayed"):
         losses = megatron_gpt.train(
             recipe, True, 2, folder / "saved" if recipe == "delayed" else None
         )
         assert losses == pytest.approx(want, rel=0.01), recipe
+    megatron_gpt.divide(context_parallel_size=2)
+    assert megatron_gpt.train("delayed", False, 3) == pytest.approx(dense[:3], rel=0.002)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="megatron-core is absent")

@@ -88,6 +88,7 @@ ATTENTION = {
     "odd": {"sizes": (33, 33), "memory": "odd", "dtype": F16, "extras": ("alibi",)},
     "float32": {"dtype": F32, "sizes": (256, 256)},
     "all": {"layout": "order", "sizes": (72, 72), "extras": ("bias", "mask", "dropout")},
+    "chunk": {"layout": "packed", "extras": ("chunk",)},
     "paged": {"layout": "paged", "queries": 1, "memory": "huge"},
 }
 

@@ -138,6 +138,7 @@ def attention_launches(
         extra("mask", (2, 1, queries, keys), torch.bool), extra("dropout", (ROWS,), torch.int32),
         "thd" if layout == "packed" else "bshd", queries, -1, 0, True, 0.1,
         50.0 * ("softcap" in extras), False, 0.1 * ("dropout" in extras),
+        extra("chunk", (2,), torch.int32),
     )  # fmt: skip
     rows = empty((batch, 16, queries), torch.float32, memory)
     peaks, sinks = None if bias is None else rows, extra("sinks", (16,), torch.float32)

@@ -8,7 +8,7 @@ from .attention import (
     MultiheadAttention,
     RotaryPositionEmbedding,
 )
-from .constants import DType
+from .constants import CPLoadBalancingStrategy, DType
 from .cpu_offload import get_cpu_offload_context
 from .cross_entropy import parallel_cross_entropy
 from .distributed import CudaRNGStatesTracker, checkpoint
@@ -61,6 +61,7 @@ from .tensor import (
 from .transformer import TransformerLayer
 
 __all__ = [
+    "CPLoadBalancingStrategy",
     "CudaRNGStatesTracker",
     "DType",
     "DotProductAttention",

@@ -35,9 +35,12 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
     return values
 
 
+def wait(x: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(x)
+
+
 def _run(name: str, *operands: Any) -> Tensor:
-    ops = torch.ops._c10d_functional
-    return ops.wait_tensor(getattr(ops, name)(*operands))
+    return wait(getattr(torch.ops._c10d_functional, name)(*operands))
 
 
 def all_reduce(x: Tensor, group: Group, operation: str = "sum") -> Tensor:
@@ -52,6 +55,20 @@ def reduce_scatter(x: Tensor, group: Group) -> Tensor:
     return _run("reduce_scatter_tensor", x, "sum", group.size, group.name)
 
 
+def all_to_all(x: Tensor, group: Group) -> Tensor:
+    """`x` has a row for each rank."""
+    return _run("all_to_all_single", x, [1] * group.size, [1] * group.size, group.name)
+
+
+def start_passing_on(x: Tensor, group: Group, rank: int) -> Tensor:
+    """Send `x` to the next rank. `wait` for the result, which is that of the rank before."""
+    taken, sent = (
+        [x.shape[0] if other == (rank + step) % group.size else 0 for other in range(group.size)]
+        for step in (-1, 1)
+    )
+    return torch.ops._c10d_functional.all_to_all_single(x, taken, sent, group.name)
+
+
 COLLECTIVES: dict[str, Callable[[Tensor, Group], Tensor]] = {
     "identity": lambda x, group: x,
     "all_reduce": all_reduce,
@@ -59,10 +76,18 @@ COLLECTIVES: dict[str, Callable[[Tensor, Group], Tensor]] = {
 }
 
 
+def differing_sizes(sizes: list[int], device: torch.device, *groups: Group) -> list[Any] | None:
+    """Those of all ranks of a grid of groups, unless they agree. It waits for the device."""
+    gathered = torch.tensor([sizes], device=device)
+    for group in groups:
+        gathered = all_gather(gathered, group)
+    found = gathered.tolist()
+    return found if any(each != sizes for each in found) else None
+
+
 def check_same_shape(name: str, x: Tensor, group: Group) -> None:
     """Raise on every rank if they differ, since a gather would hang. It waits for the device."""
-    sizes = all_gather(torch.tensor([[len(x), x.numel()]], device=x.device), group).tolist()
-    if any(size != sizes[0] for size in sizes):
+    if sizes := differing_sizes([len(x), x.numel()], x.device, group):
         raise ValueError(
             f"The first dimension and the size of {name} are {sizes} on the ranks of its group, "
             f"expected the same on each. Pad the sequence to a multiple of {group.size}."

@@ -15,6 +15,7 @@ from ._core.dropout import bias_dropout_add
 from .attention import InferenceParams, MultiheadAttention
 from .attention._request import Mask, Window, mask_type_of
 from .attention._sequences import FORMATS
+from .constants import CPLoadBalancingStrategy
 from .module import LayerNorm, LayerNormMLP, RMSNorm
 
 __all__ = ["TransformerLayer"]
@@ -207,6 +208,19 @@ class TransformerLayer(torch.nn.Module):
         for child in self.children():
             if (setter := getattr(child, "set_tensor_parallel_group", None)) is not None:
                 setter(tp_group)
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None,
+        cp_stream: Any,
+        cp_comm_type: str = "p2p",
+        load_balancing_strategy: CPLoadBalancingStrategy = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP,
+    ) -> None:
+        """As `MultiheadAttention`'s. In a decoder, `encoder_output` is shared in the same way."""
+        for child in self.children():
+            if (setter := getattr(child, "set_context_parallel_group", None)) is not None:
+                setter(cp_group, cp_global_ranks, cp_stream, cp_comm_type, load_balancing_strategy)
 
     def forward(
         self,

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...common._attention_backends import any_is_off, debug_level, explain, listed, why_off
 from .._tracing import assume_constant
 from . import _aiter_triton, _cudnn, _flash_attn, _sdpa, _triton, _unfused, _vendor
-from ._dense import Result
+from ._dense import Attend, Result
 from ._request import Request
 
 
@@ -25,7 +25,7 @@ class Backend(NamedTuple):
 
     name: str
     decline: Callable[[Tensor, Tensor, Tensor, Request], str | None]
-    run: Callable[[Tensor, Tensor, Tensor, Request], Result]
+    run: Attend
 
 
 # ORDER in common/_attention_backends.py has the same names.

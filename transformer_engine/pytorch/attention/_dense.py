@@ -14,6 +14,7 @@ from ._request import Request, Side, longest_of
 from ._sequences import locate
 
 Result = tuple[Tensor, Tensor | None]  # the output, and each head's largest logit if asked for
+Attend = Callable[[Tensor, Tensor, Tensor, Request], Result]
 Kernel = Callable[[Tensor, Tensor, Tensor, Request, Hidden], Result]
 
 

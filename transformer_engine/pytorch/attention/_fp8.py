@@ -120,18 +120,23 @@ def rounded(x: Tensor) -> Tensor:
     return _dequantize(data, scale, x.shape, None, x.dtype) + (x - x.detach())
 
 
-def _cleared(x: Tensor, side: Side, qkv_format: str) -> Tensor:
+def padding_of(side: Side, qkv_format: str, tokens: int) -> Tensor | None:
+    """[s, b], [b, s] or [tokens], where True is padding."""
     if qkv_format == "thd":
         assert side.starts is not None and side.offsets is not None
-        padding = locate(side.starts, side.offsets.diff(), x.shape[0])[2]
-    elif side.padding is not None:
+        return locate(side.starts, side.offsets.diff(), tokens)[2]
+    if side.padding is not None:
         padding = side.padding[:, 0, 0]
     elif side.offsets is not None:
-        place = torch.arange(x.shape[qkv_format.find("s")], device=x.device)
-        padding = place >= side.offsets.diff()[:, None]
+        padding = torch.arange(tokens, device=side.offsets.device) >= side.offsets.diff()[:, None]
     else:
-        return x
-    return x.masked_fill((padding.T if qkv_format == "sbhd" else padding)[..., None, None], 0)
+        return None
+    return padding.T if qkv_format == "sbhd" else padding
+
+
+def _cleared(x: Tensor, side: Side, qkv_format: str) -> Tensor:
+    padding = padding_of(side, qkv_format, x.shape[1 if qkv_format == "bshd" else 0])
+    return x if padding is None else x.masked_fill(padding[..., None, None], 0)
 
 
 def without_padding(q: Tensor, k: Tensor, v: Tensor, request: Request) -> list[Tensor]:

@@ -31,6 +31,8 @@ def places(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> tuple[Tens
     """Return [b or 1, 1, sq, 1] and [b or 1, 1, 1, skv], which are equal on the diagonal."""
     queries = token_places(hidden.queries, q, request.bottom_right)
     keys = token_places(hidden.keys, k, request.bottom_right)
+    if request.shifts is not None:
+        queries = queries + request.shifts[:, None]
     return queries[:, None, :, None], keys[:, None, None, :]
 
 

@@ -45,6 +45,7 @@ class Extent(NamedTuple):
     heads: int
     self_attention: bool
     device: torch.device
+    ranks: int = 1  # that share the tokens. A bias or a mask has one rank's queries, and all keys
 
 
 def extent_of(
@@ -99,6 +100,7 @@ class Request:
     given_slopes: bool = False  # they are the caller's, not the default ones
     problem: Problem | None = None  # what _vendor.py has worked out, for its next library
     fp8: bool = False  # in the forward pass
+    shifts: Tensor | None = None  # [b], added to the queries' places; for unfused chunks alone
 
 
 def longest_of(side: Side, tokens: int) -> int:
@@ -195,6 +197,8 @@ def make_request(
 ) -> Request:
     """Check the arguments of `DotProductAttention.forward` that have these names."""
     _refuse_unimplemented(thd_attention_policies, thd_attention_policy_dispatch)
+    if extent.ranks > 1:
+        _refuse_for_shares(extent, attention_mask, attn_mask_type, core_attention_bias)
     check_softcap(softcap)
     mask_type = mask_type_of("attn_mask_type", attn_mask_type)
     queries = Side(cu_seqlens_q, cu_seqlens_q_padded, length_of("max_seqlen_q", max_seqlen_q))
@@ -229,6 +233,19 @@ def _refuse_unimplemented(policies: object, dispatch: str) -> None:
         raise NotImplementedError("thd_attention_policies is not implemented")
     if dispatch != "auto":
         check_choice("thd_attention_policy_dispatch", dispatch, ("auto", "grouped"))
+
+
+def _refuse_for_shares(extent: Extent, mask: Mask | None, mask_type: str, bias: object) -> None:
+    """What context parallelism does not take."""
+    if extent.batch is None and (mask is not None or bias is not None):
+        raise NotImplementedError(
+            "context parallelism in 'thd' takes no attention_mask or core_attention_bias"
+        )
+    one_row = isinstance(mask, Tensor) and mask.shape[1:3] == (1, 1)
+    if isinstance(mask, (tuple, list)) or (one_row and "padding" in str(mask_type)):
+        raise NotImplementedError(
+            "context parallelism takes no padding mask; give cu_seqlens_q and cu_seqlens_kv"
+        )
 
 
 def _band(mask_type: str, window: Window | None, diagonal: bool | None) -> tuple[int, int, bool]:
@@ -311,7 +328,7 @@ def check_mask(mask: Tensor, full: tuple[int, ...], extent: Extent, any_rank: bo
 
 def _place_mask(request: Request, extent: Extent, mask: Mask, mask_type: str) -> None:
     """Record `mask` as padding or as hidden scores, whatever the mask type."""
-    batch, sq, skv = extent.batch, extent.queries, extent.keys
+    batch, sq, skv = extent.batch, extent.queries // extent.ranks, extent.keys
     if isinstance(mask, (tuple, list)):
         if batch is None:
             raise ValueError("attention_mask is a pair, but in 'thd' the offsets give the padding")
@@ -344,7 +361,7 @@ def _check_bias(request: Request, extent: Extent, batch: int) -> None:
         _check_broadcast("alibi_slopes", slopes, (batch, extent.heads), extent)
     if bias is not None:
         check_tensor("core_attention_bias", bias)
-        sq = request.queries.longest if extent.batch is None else extent.queries
+        sq = request.queries.longest if extent.batch is None else extent.queries // extent.ranks
         skv = request.keys.longest if extent.batch is None else extent.keys
         if sq is None or skv is None:
             raise ValueError("core_attention_bias in 'thd' needs max_seqlen_q and max_seqlen_kv")

@@ -44,6 +44,11 @@ def check_offsets(
             )
 
 
+def in_whole_sequence(place: Tensor, chunk: Tensor | int, ranks: int, rank: Tensor | int) -> Tensor:
+    """From a place in the two chunks of a sequence that one of its context-parallel ranks holds."""
+    return place + torch.where(place < chunk, rank, 2 * ranks - rank - 2) * chunk
+
+
 def locate(starts: Tensor, lengths: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return each token's sequence, its place in it and whether it is padding, each [tokens].
 

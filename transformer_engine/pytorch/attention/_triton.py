@@ -63,17 +63,13 @@ def _bounds(side: Side, qkv_format: str) -> list[Tensor | None]:
     return [None, side.offsets, side.starts if packed else None]
 
 
-def _with_four_dimensions(x: Tensor | None) -> Tensor | None:
-    return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
-
-
-def _seeds(q: Tensor) -> Tensor:
+def seeds(q: Tensor) -> Tensor:
     """One for each row of scores. From PyTorch's generator, they replay as its own dropout does."""
     rows = q.numel() // q.shape[-1]
     return torch.randint(-(1 << 31), (1 << 31) - 1, (rows,), dtype=torch.int32, device=q.device)
 
 
-def _key_parts(k: Tensor, request: Request, longest: tuple[int, int], sequences: int) -> int:
+def _key_parts(k: Tensor, request: Request, longest: tuple[int, int], count: int) -> int:
     """In decoding, one program for each sequence and key head would leave most of a card idle."""
     if longest[0] > FEW_QUERIES or request.dropout > 0 or request.bias is not None:
         return 1
@@ -81,22 +77,42 @@ def _key_parts(k: Tensor, request: Request, longest: tuple[int, int], sequences:
         return 1
     parts = 1
     for more in (4, 16):  # few choices, as each is a kernel to compile
-        if sequences * k.shape[-2] * parts < _ENOUGH_PROGRAMS and longest[1] >= more * _LEAST_PART:
+        if count * k.shape[-2] * parts < _ENOUGH_PROGRAMS and longest[1] >= more * _LEAST_PART:
             parts = more
     return parts
 
 
-def _sequences(q: Tensor, request: Request) -> int:
+def sequences(q: Tensor, request: Request) -> int:
     offsets = request.queries.offsets
     return q.shape[request.qkv_format.find("b")] if offsets is None else offsets.shape[0] - 1
+
+
+def options_of(request: Request) -> tuple[Any, ...]:
+    """The fields of a Problem from `left` to `dropout`."""
+    band = (int(request.left), int(request.right), bool(request.bottom_right))
+    scaling = (float(request.scale), float(request.softcap), request.bias_type == "pre_scale_bias")
+    return *band, *scaling, float(request.dropout)
+
+
+def grids_of(request: Request) -> list[Tensor | None]:
+    """The bias, the slopes and the mask, with four dimensions."""
+    slopes = None if request.slopes is None else request.slopes[..., None, None]
+    grids = (request.bias, slopes, request.hidden)
+    return [x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)] for x in grids]
+
+
+def runnable(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Triton's interpreter has no bfloat16 arithmetic."""
+    if q.is_cpu and q.dtype == torch.bfloat16:
+        return q.float(), k.float(), v.float()
+    return q, k, v
 
 
 def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     if not torch.compiler.is_compiling():
         report.note("attention", "triton-fp8" if request.fp8 else "triton")
     dtype, layout, queries, keys = q.dtype, request.qkv_format, request.queries, request.keys
-    if q.is_cpu and dtype == torch.bfloat16:  # Triton's interpreter has no such arithmetic
-        q, k, v = q.float(), k.float(), v.float()
+    q, k, v = runnable(q, k, v)
     if request.fp8:
         q, k, v = _fp8.without_padding(q, k, v, request)
     longest = _longest(q, queries, layout), _longest(k, keys, layout)
@@ -106,23 +122,20 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
         and (queries.starts is keys.starts and q.shape[0] == k.shape[0])
         and longest[0] == longest[1]
     )
-    band = (int(request.left), int(request.right), bool(request.bottom_right))
-    scaling = (float(request.scale), float(request.softcap), request.bias_type == "pre_scale_bias")
-    options = (*band, *scaling, float(request.dropout))
     trained = (x is not None and x.requires_grad for x in (q, k, v, request.slopes, request.sinks))
     trains = torch.is_grad_enabled() and any(trained)
-    parts = 1 if trains else _key_parts(k, request, longest, _sequences(q, request))
+    parts = 1 if trains else _key_parts(k, request, longest, sequences(q, request))
     flags = (bool(same_sides), request.max_logit, wants_determinism(), request.fp8, parts)
-    slopes = None if request.slopes is None else request.slopes[..., None, None]
+    bias, slopes, hidden = grids_of(request)
     tensors: list[Any] = [
         k,
         v,
-        _with_four_dimensions(request.bias),
-        _with_four_dimensions(slopes),
+        bias,
+        slopes,
         request.sinks,
         keys.pages,
-        _with_four_dimensions(request.hidden),
-        _seeds(q) if request.dropout > 0 else None,
+        hidden,
+        seeds(q) if request.dropout > 0 else None,
         *_bounds(queries, layout),
         *([None] * 3 if same_sides else _bounds(keys, layout)),
     ]
@@ -130,5 +143,6 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
         tensors = [None if x is None else x.view_as(x) for x in tensors]
     elif torch.is_grad_enabled():  # such as a mask from an evaluation, which cannot be saved
         tensors = [x.clone() if x is not None and x.is_inference() else x for x in tensors]
-    out, largest = FlashAttention.apply(Call(layout, longest, options, *flags), q, *tensors)
+    call = Call(layout, longest, options_of(request), *flags)
+    out, largest = FlashAttention.apply(call, q, *tensors)
     return out.flatten(-2).to(dtype), None if largest is None else largest.to(dtype)

@@ -44,6 +44,12 @@ def _locate(out: Tensor, tokens: int, longest: int, padding: Any, offsets: Any, 
     return None, None
 
 
+def row_shape(problem: Problem, heads: int) -> tuple[int, int, int]:
+    """Of what the kernels keep for each row of scores."""
+    tokens = problem.q.shape[1 if problem.layout == "bshd" else 0]
+    return 1 if problem.layout == "thd" else problem.sequences, heads, tokens
+
+
 def _room(like: Tensor, shape: Any, ragged: bool, dtype: torch.dtype | None = None) -> Tensor:
     """No kernel writes to padding."""
     return (like.new_zeros if ragged else like.new_empty)(shape, dtype=dtype)
@@ -67,15 +73,15 @@ def _parts(problem: Problem) -> int:
     return groups * share
 
 
-def _bias_gradients(call: Call, problem: Problem, wanted: Any) -> list[Tensor | None]:
+def _bias_gradients(problem: Problem, longest: tuple[int, int], wanted: Any) -> list[Tensor | None]:
     """Room for the gradient of the bias or the slopes: whole, for each query or for each key."""
     room: list[Tensor | None] = [None] * 3
     if wanted is not None:
         outer = (problem.sequences, problem.q.shape[-2])
         if wanted.shape[3] == 1:
-            room[1] = wanted.new_zeros((*outer, call.longest[0], 1), dtype=torch.float32)
+            room[1] = wanted.new_zeros((*outer, longest[0], 1), dtype=torch.float32)
         elif wanted.shape[2] == 1:
-            room[2] = wanted.new_zeros((*outer, 1, call.longest[1]), dtype=torch.float32)
+            room[2] = wanted.new_zeros((*outer, 1, longest[1]), dtype=torch.float32)
         else:
             shared = tuple(wanted.shape[:2]) != outer
             room[0] = wanted.new_zeros(wanted.shape, dtype=torch.float32 if shared else None)
@@ -115,9 +121,7 @@ class FlashAttention(torch.autograd.Function):
             ctx.shapes = (q.shape, k.shape, v.shape)
         problem = call.problem(*operands, *tensors)
 
-        tokens = q.shape[1 if call.qkv_format == "bshd" else 0]
-        rows = (1 if call.qkv_format == "thd" else problem.sequences, heads, tokens)
-        log_sums = q.new_empty(rows, dtype=torch.float32)
+        log_sums = q.new_empty(row_shape(problem, heads), dtype=torch.float32)
         if sinks is not None or (parted and ragged):  # padding's rows are then read too
             log_sums.fill_(math.inf)
         peaks = None if bias is None else torch.zeros_like(log_sums)
@@ -139,7 +143,8 @@ class FlashAttention(torch.autograd.Function):
             operands = _fp8.dequantize(operands, saved[3:6], ctx.shapes, ctx.by_columns, dout.dtype)
         problem = call.problem(*operands, *saved[10:])
         if not _is_beyond_the_kernels(dout):
-            return None, *_gradients(call, problem, needs, dout, *rest), *(None,) * 9
+            found: Any = gradients(problem, call.longest, call.deterministic, needs, dout, *rest)
+            return None, *found, *(None,) * 9
         if call.fp8:
             raise NotImplementedError(
                 "FP8 attention has no second or batched gradients; turn off fp8_dpa and fp8_mha"
@@ -155,9 +160,9 @@ def _is_beyond_the_kernels(dout: Tensor) -> bool:
     return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(dout)
 
 
-def _gradients(
-    call: Call, problem: Problem, needs: Any, dout: Tensor, out: Tensor, log_sums: Tensor,
-    peaks: Any, sinks: Any,
+def gradients(
+    problem: Problem, longest: tuple[int, int], deterministic: bool, needs: Any, dout: Tensor,
+    out: Tensor, log_sums: Tensor, peaks: Any, sinks: Any,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     """Of q, k, v, the bias, the slopes and the sinks."""
     q, k, v = problem[:3]
@@ -169,9 +174,9 @@ def _gradients(
         dtype = None if parts == k.shape[-2] else torch.float32
         dk, dv = (_room(x, (*x.shape[:-2], parts, x.shape[-1]), ragged, dtype) for x in (k, v))
     wanted = problem.bias if needs[3] else problem.slopes if needs[4] else None
-    dbias = _bias_gradients(call, problem, wanted)
+    dbias = _bias_gradients(problem, longest, wanted)
     deltas = _room(log_sums, log_sums.shape, sinks is not None)
-    given = (dout, out, log_sums, peaks, call.deterministic)
+    given = (dout, out, log_sums, peaks, deterministic)
     flash_ops(out).backward(dq, dk, dv, *dbias, deltas, *given, *problem)
 
     if dk is not None and dv is not None and dk.shape != k.shape:

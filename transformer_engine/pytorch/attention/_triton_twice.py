@@ -1,4 +1,4 @@
-"""Gradients of our flash attention that can be differentiated again, through unfused attention."""
+"""A problem of our flash kernels as unfused attention, whose gradients have gradients too."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _side(spans: Tensor | None, order: Tensor | None, x: Tensor, longest: int) -
     return Side(offsets, F.pad(spans[:, 0], (0, 1), value=x.shape[0]), longest)
 
 
-def _kept(p: Problem, seeds: Tensor, q: Tensor, k: Tensor, hidden: Hidden) -> Tensor:
+def dropout_factors(p: Problem, seeds: Tensor, q: Tensor, k: Tensor, hidden: Hidden) -> Tensor:
     """As `kept` in flash/scores.py, for [b, h, sq, skv]."""
     seeds = seeds.view(1 if p.layout == "thd" else q.shape[0], q.shape[1], -1)
     rows = token_places(hidden.queries, q, False)
@@ -40,13 +40,34 @@ def _kept(p: Problem, seeds: Tensor, q: Tensor, k: Tensor, hidden: Hidden) -> Te
     bits = (bits + token_places(hidden.keys, k, False)[:, None, None] * 0x9E3779B9) & 0xFFFFFFFF
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = ((bits ^ (bits >> shift)) * factor) & 0xFFFFFFFF
-    return bits >> 8 >= p.threshold
+    return (bits >> 8 >= p.threshold) * p.gain
+
+
+def request_of(p: Problem, longest_keys: int) -> Request:
+    """Without its dropout."""
+    request = Request(
+        qkv_format=p.layout,
+        left=p.left,
+        right=p.right,
+        bottom_right=p.bottom_right,
+        queries=_side(p.query_spans, p.query_order, p.q, p.longest),
+        keys=_side(p.key_spans, p.key_order, p.k, longest_keys),
+        softcap=p.softcap,
+        bias_type="pre_scale_bias" if p.bias_first else "post_scale_bias",
+        bias=p.bias,
+        slopes=None if p.slopes is None else p.slopes[:, :, 0, 0],
+        hidden=p.hidden,
+        scale=p.scale,
+        shifts=p.shifts,
+    )
+    request.keys.pages = p.pages
+    return request
 
 
 def _kernel(
     p: Problem, q: Tensor, k: Tensor, v: Tensor, request: Request, hidden: Hidden
 ) -> Result:
-    factors = None if p.seeds is None else _kept(p, p.seeds, q, k, hidden) * p.gain
+    factors = None if p.seeds is None else dropout_factors(p, p.seeds, q, k, hidden)
     return _unfused.kernel(q, k, v, request, hidden, factors)
 
 
@@ -59,22 +80,8 @@ def gradients(
     inputs = [x if x is None else x.view_as(x) for x in (p.q, p.k, p.v, p.bias, p.slopes, sinks)]
     q, k, v, bias, slopes, sinks = inputs
     assert q is not None and k is not None and v is not None
-    request = Request(
-        qkv_format=p.layout,
-        left=p.left,
-        right=p.right,
-        bottom_right=p.bottom_right,
-        queries=_side(p.query_spans, p.query_order, q, p.longest),
-        keys=_side(p.key_spans, p.key_order, k, longest_keys),
-        softcap=p.softcap,
-        bias_type="pre_scale_bias" if p.bias_first else "post_scale_bias",
-        bias=bias,
-        slopes=None if slopes is None else slopes[:, :, 0, 0],
-        hidden=p.hidden,
-        scale=p.scale,
-        sinks=sinks,
-    )
-    request.keys.pages = p.pages
+    request = request_of(p._replace(bias=bias, slopes=slopes), longest_keys)
+    request.sinks = sinks
     with without_autocast(q):
         out = run_dense(partial(_kernel, p), q, k, v, request)[0].unflatten(-1, dout.shape[-2:])
     wanted = [x for x, needed in zip(inputs, needs) if needed and x is not None]

@@ -37,15 +37,14 @@ def kernel(
     if _suits_the_kernels(q, request):
         weights = _fused_softmax(q, k, request, hidden)
     else:
-        scores, mask = _scores(q, k, request, hidden), hidden_scores(q, k, request, hidden)
-        scores = scores if mask is None else scores.masked_fill(mask, -math.inf)
+        scores = masked_scores(q, k, request, hidden)
         weights = _softmax(scores, request.sinks)
         largest = _largest(scores.detach()).to(q.dtype) if request.max_logit else None
     if factors is not None:
         weights = weights * factors
     if request.dropout > 0:
         weights = torch.nn.functional.dropout(weights, request.dropout)
-    return _grouped_matmul(weights, v.float()).to(q.dtype), largest
+    return grouped_matmul(weights, v.float()).to(q.dtype), largest
 
 
 def _suits_the_kernels(q: Tensor, request: Request) -> bool:
@@ -66,7 +65,7 @@ def _fused_softmax(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> Te
     return scaled_softmax(scores, hidden_scores(q, k, request, hidden), scale, False, False)
 
 
-def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
+def grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
     """[b, h, s, m] @ [b, groups, m, n], without repeating `shared` for each head."""
     batch, heads, rows, width = x.shape
     groups = shared.shape[1]
@@ -75,7 +74,7 @@ def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
 
 
 def _products(q: Tensor, k: Tensor) -> Tensor:
-    return _grouped_matmul(q.float(), k.float().transpose(2, 3))
+    return grouped_matmul(q.float(), k.float().transpose(2, 3))
 
 
 def _scores(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> Tensor:
@@ -91,6 +90,11 @@ def _scores(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> Tensor:
         queries, keys = places(q, k, request, hidden)
         scores = scores - request.slopes.float()[..., None, None] * (queries - keys).abs()
     return scores
+
+
+def masked_scores(q: Tensor, k: Tensor, request: Request, hidden: Hidden) -> Tensor:
+    scores, mask = _scores(q, k, request, hidden), hidden_scores(q, k, request, hidden)
+    return scores if mask is None else scores.masked_fill(mask, -math.inf)
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:

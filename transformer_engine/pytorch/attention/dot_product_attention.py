@@ -13,11 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from ...common._checks import check_probability, check_window
 from .._backend.device import resolve_device
 from .._checks import check_choice, check_size, divide
+from ..constants import CPLoadBalancingStrategy
 from ..module._base import StatelessModule
 from . import _fp8, _operands
 from ._backends import attend
 from ._cached_call import CachedCall, Options
-from ._dense import Result
+from ._context.context import context_of
+from ._dense import Attend, Result
 from ._masks import alibi_slopes as default_slopes
 from ._request import (
     Extent,
@@ -55,8 +57,7 @@ class DotProductAttention(StatelessModule):
         tp_size, tp_group: The heads are divided among this many ranks, or among this group.
         get_rng_state_tracker: Returns a tracker under whose `fork()` dropout runs.
         attention_type: "self" or "cross". In "self", one padding mask pads queries and keys.
-        cp_group, cp_global_ranks, cp_stream, cp_comm_type: Context parallelism over more than
-            one rank raises NotImplementedError.
+        cp_group, cp_global_ranks, cp_stream, cp_comm_type: See `set_context_parallel_group`.
         softmax_scale: By default `1 / sqrt(head size of q)`.
         softmax_type: "vanilla"; "off-by-one" adds 1 to the denominator; "learnable" adds
             `exp(softmax_offset)`, a float32 parameter of [heads].
@@ -98,7 +99,6 @@ class DotProductAttention(StatelessModule):
         check_probability("attention_dropout", attention_dropout)
         check_window("window_size", window_size)
         check_softcap(softcap)
-        _refuse_context_parallelism(cp_group, cp_global_ranks, cp_comm_type)
         if softmax_scale is not None and not math.isfinite(softmax_scale):
             raise ValueError(f"softmax_scale is {softmax_scale}, expected a finite number")
 
@@ -126,9 +126,13 @@ class DotProductAttention(StatelessModule):
         self.softmax_offset = _sinks(heads, self.tp_size) if softmax_type == "learnable" else None
         self._masks_are_causal: bool | None = None
         self._fp8 = _fp8.Switch()
+        DotProductAttention.set_context_parallel_group(
+            self, cp_group, cp_global_ranks, cp_stream, cp_comm_type
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_fp8": _fp8.Switch(), **state})  # which a whole pickle may lack
+        # A whole pickle may lack these.
+        super().__setstate__({"_fp8": _fp8.Switch(), "_context": None, **state})
 
     def reset_parameters(self) -> None:
         """Set `softmax_offset`, if there is one, to zero."""
@@ -138,6 +142,32 @@ class DotProductAttention(StatelessModule):
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Give the group to a module that was built with `tp_size` alone."""
         self.tp_group = tp_group
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None,
+        cp_stream: Any,
+        cp_comm_type: str = "p2p",
+        load_balancing_strategy: CPLoadBalancingStrategy = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP,
+    ) -> None:
+        """Share each sequence among the ranks of a group; None stops that. See docs/distributed.md.
+
+        Operands and results are then this rank's tokens. Offsets and lengths are still the whole's.
+
+        Args:
+            cp_group: A process group, or for "a2a+p2p" the pair (all-to-all group, ring).
+            cp_global_ranks: Its ranks, or None. Only their number is checked.
+            cp_stream: A speed hint, with no effect: collectives run on their own stream.
+            cp_comm_type: "p2p" passes keys and values round a ring, "all_gather" gathers them,
+                and "a2a" trades tokens for heads. "a2a+p2p" is a ring of all-to-all groups.
+            load_balancing_strategy: Which tokens each rank holds.
+        """
+        self._context = context_of(
+            cp_group, cp_global_ranks, cp_comm_type, load_balancing_strategy, self._heads[0][0]
+        )
+        self.cp_group, self.cp_global_ranks, self.cp_stream = cp_group, cp_global_ranks, cp_stream
+        self.cp_comm_type, self.load_balancing_strategy = cp_comm_type, load_balancing_strategy
 
     def forward(
         self,
@@ -216,6 +246,8 @@ class DotProductAttention(StatelessModule):
         q, k, v = _operands.checked(operands, qkv_format, self._heads)
         is_self = self.attention_type == "self"
         extent = extent_of(qkv_format, q.shape, k.shape, self._heads[0][0], is_self, q.device)
+        if self._context is not None:
+            extent = self._context.whole(extent, inference_params)
         if bottom_right_diagonal is None:
             bottom_right_diagonal = self.bottom_right_diagonal
         options: Options = {
@@ -238,6 +270,8 @@ class DotProductAttention(StatelessModule):
         }
         if inference_params is None:
             request = make_request(extent, **options)
+            if self._context is not None:
+                self._context.check_starts(request, extent.device)
             self._complete(request, extent)
             request.fp8 = self._fp8.is_on()
             out, max_logit = self._attend(q, k, v, request, checkpoint_core_attention)
@@ -252,11 +286,12 @@ class DotProductAttention(StatelessModule):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, request: Request, recompute: bool = False
     ) -> Result:
+        run = attend if self._context is None else self._context.attend
         if request.dropout > 0 and self.get_rng_state_tracker and not self.sequence_parallel:
             # Around the checkpoint, which then saves and replays the tracker's generator.
             with self.get_rng_state_tracker().fork():
-                return _attend(q, k, v, request, recompute)
-        return _attend(q, k, v, request, recompute)
+                return _attend(run, q, k, v, request, recompute)
+        return _attend(run, q, k, v, request, recompute)
 
     def _complete(self, request: Request, extent: Extent) -> None:
         """Add what the module knows and the caller does not."""
@@ -283,8 +318,8 @@ class DotProductAttention(StatelessModule):
 
     def _repeats_causality(self, mask: Tensor, request: Request, extent: Extent) -> bool:
         """Whether `mask` adds nothing to a causal type, as with Megatron, which passes both."""
-        sq, skv = extent.queries, extent.keys
-        if request.right != 0 or request.padded or sq == 1 or mask.shape[-2:] != (sq, skv):
+        sq, skv, rows = extent.queries, extent.keys, extent.queries // extent.ranks
+        if request.right != 0 or request.padded or sq == 1 or mask.shape[-2:] != (rows, skv):
             return False
         if request.queries.offsets is not request.keys.offsets:
             return False
@@ -296,7 +331,11 @@ class DotProductAttention(StatelessModule):
             return False
         if mask.is_cuda and torch.cuda.is_current_stream_capturing():
             return False
-        self._masks_are_causal = not mask.tril(skv - sq if request.bottom_right else 0).any()
+        shift = skv - sq if request.bottom_right else 0
+        if self._context is None:
+            self._masks_are_causal = not mask.tril(shift).any()
+        else:
+            self._masks_are_causal = not self._context.hides_the_past(mask, shift)
         if not self._masks_are_causal:
             warn(
                 "attention_mask is not causal: it hides more than the causal attn_mask_type does. "
@@ -305,12 +344,14 @@ class DotProductAttention(StatelessModule):
         return self._masks_are_causal
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, request: Request, recompute: bool) -> Result:
+def _attend(
+    run: Attend, q: Tensor, k: Tensor, v: Tensor, request: Request, recompute: bool
+) -> Result:
     if not recompute:
-        return attend(q, k, v, request)
+        return run(q, k, v, request)
 
     def outputs(*operands: Tensor) -> tuple[Tensor, ...]:
-        out, max_logit = attend(operands[0], operands[1], operands[2], request)
+        out, max_logit = run(operands[0], operands[1], operands[2], request)
         return (out,) if max_logit is None else (out, max_logit)
 
     results = checkpoint(outputs, q, k, v, use_reentrant=False)
@@ -342,15 +383,6 @@ def _sinks(heads: int, tp_size: int) -> torch.nn.Parameter:
     if tp_size > 1:
         vars(sinks).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
     return sinks
-
-
-def _refuse_context_parallelism(group: Any, ranks: list[int] | None, comm_type: str) -> None:
-    check_choice("cp_comm_type", comm_type, ("p2p", "all_gather", "a2a", "a2a+p2p"))
-    groups = group if isinstance(group, (tuple, list)) else [group]
-    if len(ranks or ()) > 1 or any(each is not None and each.size() > 1 for each in groups):
-        raise NotImplementedError(
-            "context parallelism (cp_group, cp_global_ranks) is not implemented"
-        )
 
 
 def _refuse(*score_mods: object) -> None:

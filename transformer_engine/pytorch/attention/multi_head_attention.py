@@ -11,8 +11,11 @@ from torch import Tensor
 from ...common._checks import check_window
 from .._backend.device import autocast_dtype, resolve_device
 from .._checks import check_choice, check_size, check_tensor, divide
+from ..constants import CPLoadBalancingStrategy
 from ..module import LayerNormLinear, Linear
 from ._cached_call import CachedCall, Options, StepQueries, cross_request
+from ._context.context import Context
+from ._context.split import held
 from ._qk_norm import make_qk_norm
 from ._request import Extent, Mask, Request, Side, Window, extent_of, make_request
 from ._rotation import Packing, Rotation, angles_of, check_reach, rotate, split_and_rotate
@@ -229,6 +232,19 @@ class MultiheadAttention(torch.nn.Module):
             if (setter := getattr(child, "set_tensor_parallel_group", None)) is not None:
                 setter(tp_group)
 
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None,
+        cp_stream: Any,
+        cp_comm_type: str = "p2p",
+        load_balancing_strategy: CPLoadBalancingStrategy = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP,
+    ) -> None:
+        """As `DotProductAttention`'s. `rotary_pos_emb` is then still that of the whole sequence."""
+        self.core_attention.set_context_parallel_group(
+            cp_group, cp_global_ranks, cp_stream, cp_comm_type, load_balancing_strategy
+        )
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -315,10 +331,14 @@ class MultiheadAttention(torch.nn.Module):
         for option in ("attn_mask_type", "window_size", "bottom_right_diagonal", "softcap"):
             if options[option] is None:
                 options[option] = getattr(self, option)
-        extent = self._extent(x, memory)
+        extent, context = self._extent(x, memory), self._context()
+        if context is not None:
+            extent = context.whole(extent, cache)
         step: StepQueries | None = None
         if cache is None:
             request = make_request(extent, **options)
+            if context is not None:
+                context.check_starts(request, extent.device)
         elif extent.self_attention:
             step = CachedCall(cache, self.core_attention, extent, autocast_dtype(x), options)
             request = step.request
@@ -327,18 +347,21 @@ class MultiheadAttention(torch.nn.Module):
             request = cross_request(step, options)
         return None if tables is None else self._rotations(tables, request, extent, step)
 
+    def _context(self) -> Context | None:
+        return getattr(self.core_attention, "_context", None)  # users put in modules of their own
+
     def _rotations(
         self, tables: _Rotary, request: Request, extent: Extent, step: StepQueries | None
     ) -> _Rotations:
         for_q, for_k = _pair(tables) if isinstance(tables, (tuple, list)) else (tables, tables)
         if step is None:
-            places = _places(request.queries, extent.queries, extent)
+            places = _places(request.queries, extent.queries, extent, self._context())
             alike = request.queries.starts is request.keys.starts
         else:
             places, alike = (step.positions(), step.reach()), True
         query = self._rotation(for_q, places, extent)
         if not (extent.self_attention and alike):
-            places = _places(request.keys, extent.keys, extent)
+            places = _places(request.keys, extent.keys, extent, self._context())
         elif for_q is for_k:
             return query, query
         return query, self._rotation(for_k, places, extent)
@@ -416,8 +439,18 @@ def _pair(tables: Sequence[Tensor]) -> Sequence[Tensor]:
     return tables
 
 
-def _places(side: Side, tokens: int, extent: Extent) -> _Places:
-    if extent.batch is not None:
+def _places(side: Side, tokens: int, extent: Extent, context: Context | None) -> _Places:
+    """`tokens` are those of all context-parallel ranks."""
+    own, starts = None, side.starts if extent.batch is None else None
+    if context is not None:  # a GPU's bad offsets end as NaN, but must not lead out of the table
+        own = held(context.split, starts, tokens // extent.ranks, extent.device).clamp(
+            0, tokens - 1
+        )
+    if extent.batch is None:
+        assert starts is not None and side.offsets is not None
+        places = locate(starts, side.offsets.diff(), tokens)[1]
+        return (places if own is None else places[own])[:, None], None
+    if own is None:
         return None, tokens
-    assert side.starts is not None and side.offsets is not None
-    return locate(side.starts, side.offsets.diff(), tokens)[1][:, None], None
+    own = own.expand(extent.batch, -1)
+    return (own if extent.qkv_format == "bshd" else own.T).contiguous(), tokens

@@ -11,7 +11,14 @@ from torch import Tensor
 from .._backend.device import resolve_device
 from .._checks import check_choice, check_size, check_tensor
 from ._rotation import Packing, Rotation, angles_of, check_reach, rotate, split_and_rotate
-from ._sequences import FORMATS, check_indices, check_offsets, free_to_read, locate
+from ._sequences import (
+    FORMATS,
+    check_indices,
+    check_offsets,
+    free_to_read,
+    in_whole_sequence,
+    locate,
+)
 
 __all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]
 
@@ -214,11 +221,6 @@ def _starts(start_positions: Tensor, batch: int, device: torch.device) -> Tensor
     return start_positions[:batch]
 
 
-def _in_whole_sequence(place: Tensor, chunk: Tensor | int, cp_size: int, cp_rank: int) -> Tensor:
-    skipped = torch.where(place < chunk, cp_rank, 2 * cp_size - cp_rank - 2)
-    return place + skipped * chunk
-
-
 def _padded_positions(
     t: Tensor, batch_first: bool, start_positions: Tensor | None, cp_size: int, cp_rank: int
 ) -> Tensor | None:
@@ -229,7 +231,7 @@ def _padded_positions(
         raise ValueError(f"A sequence has {length} tokens, but cp_size > 1 needs two equal chunks")
     positions = torch.arange(length, device=t.device).expand(batch, length)
     if cp_size > 1:
-        positions = _in_whole_sequence(positions, length // 2, cp_size, cp_rank)
+        positions = in_whole_sequence(positions, length // 2, cp_size, cp_rank)
     if start_positions is not None:
         positions = positions + _starts(start_positions, batch, t.device)[:, None]
     return (positions if batch_first else positions.T).contiguous()
@@ -243,7 +245,7 @@ def _packed_positions(
     lengths = starts.diff()
     sequence, positions, _ = locate(starts, lengths, t.shape[0])
     if cp_size > 1:
-        positions = _in_whole_sequence(positions, lengths[sequence] // 2, cp_size, cp_rank)
+        positions = in_whole_sequence(positions, lengths[sequence] // 2, cp_size, cp_rank)
     if start_positions is not None:
         positions = positions + _starts(start_positions, len(lengths), t.device)[sequence]
     return positions[:, None]

@@ -81,6 +81,7 @@ def _rule(p: Problem, arch: Arch) -> Rule:
         left=left,
         right=right,
         bottom_right=_(int(p.bottom_right)),
+        shifts=p.shifts,
         scale=p.scale,
         plain=_(plain),
         softcap=p.softcap or None,

@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     softcap: float
     bias_first: bool
     dropout: float
+    shifts: Tensor | None = None
 
     @property
     def threshold(self) -> int:

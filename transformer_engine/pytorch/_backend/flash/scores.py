@@ -38,6 +38,7 @@ class Rule(NamedTuple):
     left: Any  # the window; "no limit" is a large number
     right: Any
     bottom_right: Any
+    shifts: Any  # [sequences], in place of `bottom_right` when these are chunks of longer ones
     scale: Any
     plain: Any  # the scale is positive and the only change, so it can wait for the exponential
     softcap: Any
@@ -60,7 +61,11 @@ def by_query(x: tl.tensor, FLIP: tl.constexpr) -> tl.tensor:
 @triton.jit
 def shift_of(rule: Rule, q: Tile, k: Tile) -> tl.tensor:
     """The place of the key that lines up with the first query."""
-    return (k.length - q.length) * rule.bottom_right
+    if rule.shifts is None:
+        shift = (k.length - q.length) * rule.bottom_right
+    else:
+        shift = tl.load(rule.shifts + q.sequence)
+    return shift
 
 
 @triton.jit
