@@ -110,7 +110,8 @@ def test_offsets_that_cannot_be_read_ahead_never_reach_it(calls, device, monkeyp
     assert module(*qkv, cu_seqlens_q=integers([0, 4, 99], device), max_seqlen_q=5).isnan().all()
 
 
-def test_dropout_passes_the_selftest(calls, device):
+def test_dropout_passes_the_selftest(calls, device, monkeypatch):
+    monkeypatch.setattr(worker, "checks", worker.checks.__wrapped__)  # these are not all of them
     steps = worker.run("attention/flash-attn/dropout-bf16-128", device, 0)
     assert [kind for kind, _ in steps] == ["step"] and calls
 

@@ -247,8 +247,9 @@ def test_a_bad_value_is_an_error(variable):
 
 
 def test_without_triton_the_error_says_so(monkeypatch):
-    monkeypatch.delattr(_backend, "triton_norm")
-    monkeypatch.delitem(sys.modules, triton_norm.__name__)
+    for name in ("triton_norm", "triton_norm_kernel"):
+        monkeypatch.delattr(_backend, name)
+        monkeypatch.delitem(sys.modules, f"{_backend.__name__}.{name}")
     monkeypatch.setitem(sys.modules, "triton", None)
     message = f"Triton is needed for {RMS}=1, but it cannot be imported .*triton"
     with switched_on(RMS), pytest.raises(RuntimeError, match=message):
