@@ -1,12 +1,17 @@
 """Delayed scaling on ranks that do not all run the same modules."""
 
+import warnings
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from parallel_layers import under
 from ranks import collectives
-from training import scales_of
+from torch.utils.checkpoint import checkpoint
+from training import assert_same_run, scales_of
 
 import transformer_engine.pytorch as te
+from transformer_engine.pytorch._scaling import exchange
 
 
 def linear(width=16):
@@ -79,8 +84,67 @@ def check_pipeline_stages(group):
     check_other_orders(group)  # although the ranks have now built different numbers of modules
 
 
+def pipelined(order, stage_group, recompute):
+    """Ranks 0 and 1 feed ranks 2 and 3. Each "F" or "B" in `order` is a microbatch's pass."""
+    rank, last, peer = dist.get_rank(), dist.get_rank() >= 2, (dist.get_rank() + 2) % 4
+    torch.manual_seed(last)
+    layer, waiting, received, sizes = linear(), [], torch.empty(2, 16), []
+    if last:
+        dist.recv(received, peer)
+    for this, following in zip(order, [*order[1:], None]):
+        if this == "F":
+            x = received.clone() if last else torch.full((2, 16), (rank + 1.0) * (len(sizes) + 1))
+            sizes.append(x.requires_grad_().abs().max().item())
+            with under("delayed", stage_group):
+                out = checkpoint(layer, x, use_reentrant=False) if recompute else layer(x)
+            waiting.append((x, out))
+        else:
+            x, y = waiting.pop(0)
+            y.backward(2 * y.detach() if last else received.clone())
+            out = x.grad
+        # A send and the next receive begin together, or the two stages would both be sending.
+        transfers = [dist.isend(out.detach(), peer)] if this == "FB"[last] else []
+        transfers += [dist.irecv(received, peer)] if following == "BF"[last] else []
+        for transfer in transfers:
+            transfer.wait()
+    both = [None, None]
+    dist.all_gather_object(both, (max(sizes), scales_of(layer)), stage_group)
+    assert_same_run(both[0][1], both[1][1])
+    assert scales_of(layer)[1][:, 0].max() == max(both[0][0], both[1][0])
+    return [layer.weight.grad, *scales_of(layer)]
+
+
+def check_schedules_with_a_group_for_each_stage():
+    stage_group, _ = dist.new_subgroups(2)
+    for first, last in (("FFFBBB", "FFFBBB"), ("FFBFBB", "FBFBFB")):  # GPipe, and 1F1B
+        order = first if dist.get_rank() < 2 else last
+        assert_same_run(pipelined(order, stage_group, True), pipelined(order, stage_group, False))
+
+
+def check_stages_in_one_group_are_warned():
+    """The second stage waits for the first, whose warning here sends what it waits for."""
+    (stages, _), rank, heard = dist.new_subgroups(2), dist.get_rank(), []
+
+    def release(message, *details):
+        heard.append(str(message))
+        dist.send(torch.zeros(1), rank + 1)
+
+    if rank % 2:
+        dist.recv(torch.zeros(1), rank - 1)
+        step(stages, [linear()], 1)
+        return
+    with warnings.catch_warnings(), mock.patch.object(exchange, "_PATIENCE_S", 0.05):
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", "te.autocast has waited")
+        warnings.showwarning = release
+        step(stages, [linear()], 1)
+    assert len(heard) == 1 and "give each stage a group" in heard[0]
+
+
 def check_amaxes(group):
     check_other_orders(group)
     check_idle_experts(group)
     check_a_rank_that_runs_nothing(group)
     check_pipeline_stages(group)
+    check_schedules_with_a_group_for_each_stage()
+    check_stages_in_one_group_are_warned()

@@ -11,9 +11,12 @@ from __future__ import annotations
 
 import bisect
 import collections
+import contextlib
 import functools
+import threading
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +28,8 @@ from .._collectives import Group, all_reduce, gather_objects, process_group_of
 from .._core.dense import BACKWARD_SLOTS, FORWARD_SLOTS
 from . import registry
 from .state import ScalingState
+
+_PATIENCE_S = 60
 
 
 class _Module(NamedTuple):
@@ -55,7 +60,7 @@ class Exchange:
         # it, and whether all ranks built as many modules.
         self._starts = [0]
         self._alike: list[bool] = []
-        self._together = False
+        self._together = self._has_met = False
         self.owes_backward = False  # this rank has backward amaxes that it has not shared
 
     def forward(
@@ -63,6 +68,10 @@ class Exchange:
     ) -> tuple[list[ScalingState], bool]:
         """The states that some rank ran, and whether all will call `backward`. Afterwards
         `owes_backward` is the same on all ranks."""
+        if not self._has_met:
+            self._has_met = True
+            with _warning_of_a_deadlock():
+                return self.forward(ran, differentiated)
         if ran:
             self._device = ran[0].device
         own = {state.serial: state for state in ran}
@@ -154,6 +163,24 @@ class Exchange:
         if not self._alike[module.period] or twin is None or serial in self._known:
             return None
         return serial if (twin.gemms, twin.shapes) == (module.gemms, module.shapes) else None
+
+
+@contextlib.contextmanager
+def _warning_of_a_deadlock() -> Iterator[None]:
+    """Only a warning, since a rank that waits for this one looks like one that is slow."""
+    message = (
+        f"te.autocast has waited {_PATIENCE_S} s for the other ranks of amax_reduction_group, "
+        "which by default is all ranks. If they are pipeline stages that wait for this rank's "
+        "output, that is a deadlock: give each stage a group of its own ranks, or set "
+        "reduce_amax=False in the recipe."
+    )
+    timer = threading.Timer(_PATIENCE_S, lambda: warnings.warn(message, stacklevel=1))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @functools.lru_cache(maxsize=1024)
