@@ -263,7 +263,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize(
-    ("target", "variant"), [(t, v) for i, t in enumerate(TARGETS) for v in turn(LOSSES, i)]
+    ("target", "variant"), [(t, v) for i, v in enumerate(LOSSES) for t in turn(TARGETS, 2 * i + 1)]
 )
 def test_the_auxiliary_loss(target, variant):
     for launch in loss_launches(ARCHS[target], **LOSSES[variant]):
