@@ -17,7 +17,7 @@ from flax_fixtures import (  # noqa: F401
     variables_of,
 )
 from jax.ad_checkpoint import print_saved_residuals
-from jax_fixtures import RECIPES
+from jax_fixtures import BACKENDS, RECIPES, running_on
 from parity.flax_kinds import leaves, normal
 
 import transformer_engine.jax as te
@@ -208,6 +208,25 @@ def test_no_tokens_give_zero_gradients():
     assert not any(np.any(grad) for grad in jax.tree.leaves(grads["params"]))
 
 
+@pytest.mark.parametrize(("kind", "fp8"), [(DenseGeneral, False), (LayerNormDenseGeneral, True)])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_input_of_no_width_gives_the_bias(kind, fp8, backend):
+    module, x = kind(4, use_bias=True, bias_init=nn.initializers.ones), X[..., :0]
+
+    def total(variables):
+        return jax.tree.leaves(module.apply(variables, x))[0].sum()
+
+    with running_on(backend), te.autocast(fp8):
+        value, grads = jax.jit(lambda: jax.value_and_grad(total)(nn.unbox(module.init(KEY, x))))()
+    assert value == 2 * 6 * 4 and grads["params"]["kernel"].shape == (0, 4)
+    assert grads["params"]["bias"].tolist() == [2 * 6] * 4
+
+
+def test_a_negative_length_of_a_sequence_is_refused():
+    with pytest.raises(ValueError, match="seqlens holds -3"):
+        te.attention.SequenceDescriptor.from_seqlens(np.array([4, -3]))
+
+
 @pytest.mark.parametrize(
     ("module", "args", "message"),
     [
@@ -232,6 +251,38 @@ def test_no_tokens_give_zero_gradients():
         (MultiHeadAttention(7, 4, enable_rotary_pos_emb=True), (X, X), "head_dim is 7"),
         (MultiHeadAttention(8, 4, low_rank_adaptation_scope="q"), (X, X), "scope is 'q'"),
         (RelativePositionBiases(2, 8, 4), (6, 6), "num_buckets is 2"),
+        (RelativePositionBiases(8, 8, 4), (-1, 6), "q_seqlen is -1"),
+        (RelativePositionBiases(8, 8, 4), (6, -2), "k_seqlen is -2"),
+        (TransformerLayer(32), (X, None, None, None, True, False, -1), "max_decode_length is -1"),
+        (
+            TransformerLayer(**BLOCK, relative_embedding=RelativePositionBiases(8, 8, 4)),
+            (X,),
+            "relative_embedding is given",
+        ),
+        (MultiHeadAttention(8, 4), (X[..., :0], None), "width of inputs_q is 0"),
+        (te.flax.module.Softmax(np.nan), (X[None],), "scale_factor is nan"),
+        (te.flax.DotProductAttention(32, 6, scale_factor=np.nan), (X[None],) * 3, "is nan"),
+        (LayerNorm(np.inf), (X,), "epsilon is inf"),
+        (LayerNormDenseGeneral(4, depth_scaling=np.nan), (X,), "depth_scaling is nan"),
+        (
+            DenseGeneral(4, enable_low_rank_adaptation=True, low_rank_adaptation_alpha=np.nan),
+            (X,),
+            "low_rank_adaptation_alpha is nan",
+        ),
+        (
+            LayerNormMLP(
+                activations=("clamped_silu", "clamped_linear"), activation_params={"limit": np.nan}
+            ),
+            (X,),
+            "'limit'. is nan",
+        ),
+        (
+            MultiHeadAttention(
+                8, 4, enable_rotary_pos_emb=True, rotary_pos_emb_windows=(1, np.nan)
+            ),
+            (X, None),
+            "rotary_pos_emb_windows is",
+        ),
         (TransformerLayer(30, 8, 4), (X,), "hidden_size is 30"),
         (TransformerLayer(32, layer_type="encoder"), (X,), "layer_type is 'encoder'"),
         (TransformerLayer(32, hidden_dropout_dims=(3,)), (X,), "hidden_dropout_dims is"),

@@ -50,7 +50,9 @@ def step(variables, x):
 
 def input_scale(variables):
     """The scale that the next call would use."""
-    module = te.flax.wrap_function_in_te_state_module(lambda generate: generate().scales, None)()
+    module = te.flax.wrap_function_in_te_state_module(
+        lambda generate: generate()._inner.scales, None
+    )()
     return module.apply({"_overwrite_with_gradient": variables["fp8_metas"]})[0]
 
 
@@ -158,6 +160,20 @@ def test_a_float32_kernel_that_is_computed_from_the_parameters(variables):
     x, kernel = X.astype(jnp.bfloat16), variables["params"]["kernel"]
     got = jax.jit(jax.grad(masked))(jnp.ones_like(kernel), x)
     assert_close(got, kernel * gradient(variables, x)["params"]["kernel"])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_float32_kernel_that_is_also_used_elsewhere(order, variables):
+    x, kernel = X.astype(jnp.bfloat16), variables["params"]["kernel"]
+    terms = (
+        lambda v: jnp.square(v["params"]["kernel"]).sum(),
+        lambda v: loss(v, x),
+        lambda v: 3 * v["params"]["kernel"].T.sum(),
+    )
+    got = jax.jit(jax.grad(lambda v: sum(term(v) for term in terms[::order])))(variables)
+    alone = gradient(variables, x)["params"]["kernel"]
+    assert (alone.dtype, got["params"]["kernel"].dtype) == (jnp.bfloat16, jnp.float32)
+    assert_close(got["params"]["kernel"], alone.astype(jnp.float32) + 2 * kernel + 3)
 
 
 def test_the_zero_gradient_of_an_unused_module_is_a_fresh_state(variables):
@@ -286,6 +302,17 @@ def test_the_calls_that_maxtext_makes(variables):
         state = {"_overwrite_with_gradient": variables["fp8_metas"]}
         state = jax.jit(jax.grad(jax.checkpoint(function, policy=policy)))(state)
     assert_saw(state["_overwrite_with_gradient"], AMAX, scale=448 / AMAX)
+
+
+def test_a_quantizer_set_is_an_opaque_pytree(variables):
+    module = te.flax.wrap_function_in_te_state_module(lambda generate: generate(), DELAYED)()
+    made, _ = module.init_with_output({})
+    for each in (made, te.quantize.noop_quantizer_set):
+        assert repr(each).startswith("QuantizerSet(") and type(each) is te.quantize.QuantizerSet
+        assert not [name for name in dir(each) if not name.startswith("_")]
+    kernel = variables["params"]["kernel"]
+    y = jax.jit(lambda given: te.dense.dense(X[0], kernel, quantizer_set=given))(made)
+    assert 0.01 < error_of(y, X[0] @ kernel) < 0.08
 
 
 def test_update_collections_keeps_the_kind_and_the_original():

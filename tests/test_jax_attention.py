@@ -170,7 +170,8 @@ def test_as_maxtext_calls_it():
         out, pull_back = jax.vjp(attend, x)
         return {"out": out, **pull_back(dout)[0]}
 
-    case.check(train)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("context",))):
+        case.check(train)
     with pytest.raises(TypeError):  # on which it tries again without
         SequenceDescriptor.from_segment_ids_and_pos(ids("1"), ids("0"), is_thd=True)
 

@@ -1,8 +1,11 @@
 """Attention on four CPU devices: the right numbers, and only the collectives that it needs."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
+from flax import linen as nn
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_attention_cases import Case, compile_for_tests
@@ -13,6 +16,7 @@ from transformer_engine.jax.attention import (
     inverse_reorder_causal_load_balancing,
     reorder_causal_load_balancing,
 )
+from transformer_engine.jax.flax import DotProductAttention
 
 LONG = Case(queries=32, keys=32)
 
@@ -137,7 +141,8 @@ def test_dropout_does_not_depend_on_the_mesh():
     case = LONG.split("ring", False).dropping(0.4)
     results, _ = run_on(cpu_mesh(cp=2, tp=2), case, sequence="cp", heads="tp")
     with cpu_as():
-        alone = compile_for_tests(case.train, *case.inputs(), None)(*case.inputs(), None)
+        whole = functools.partial(case.train, context_parallel_axis="")
+        alone = compile_for_tests(whole, *case.inputs(), None)(*case.inputs(), None)
     for name, want in alone.items():
         np.testing.assert_allclose(results[name], want, atol=1e-5)
 
@@ -180,7 +185,27 @@ def test_errors_at_trace_time(case, message):
         jax.eval_shape(case.attend, case.inputs()[0], None)
 
 
-def test_balanced_tokens_need_a_mesh_at_trace_time():
-    case, tokens = LONG.split("ring", True), NamedSharding(cpu_mesh(cp=4), P(None, "cp"))
+@pytest.mark.parametrize("balanced", [False, True])
+def test_a_context_axis_needs_a_mesh(balanced):
+    case = LONG.split("ring", balanced)
+    with pytest.raises(ValueError, match="context_parallel_axis is 'cp', but no mesh is in force"):
+        jax.eval_shape(case.attend, case.inputs()[0], None)
+
+
+class Bridged(nn.Module):
+    """As MaxText's models, whose `init` runs attention's `apply`."""
+
+    @nn.compact
+    def __call__(self, x):
+        options = {"context_parallel_axis": "cp", "context_parallel_causal_load_balanced": True}
+        return DotProductAttention(8, 2, parent=None, **options).apply({}, x, x, x)
+
+
+def test_init_needs_no_mesh_unless_it_runs_balanced_shards():
+    x, tokens = np.ones((1, 32, 2, 8), np.float32), NamedSharding(cpu_mesh(cp=4), P(None, "cp"))
+    init = functools.partial(Bridged().init_with_output, {})
+    assert jax.eval_shape(init, x)[0].shape == x.shape
+    with pytest.raises(ValueError, match="no mesh is in force"):
+        jax.eval_shape(Bridged().apply, {}, x)
     with cpu_as(), pytest.raises(jax.errors.JaxRuntimeError, match="no mesh was in force"):
-        compile_for_tests(case.attend, case.inputs()[0], None, in_shardings=tokens)
+        compile_for_tests(init, x, in_shardings=tokens)

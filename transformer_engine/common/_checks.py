@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -46,3 +47,15 @@ def check_window(name: str, window: object) -> None:
         and all(isinstance(side, int) and side >= -1 for side in window)
     ):
         raise ValueError(f"{name} is {window!r}, expected (left, right), each -1 or a key count")
+
+
+def check_length(name: str, value: object) -> None:
+    """None and arrays pass, as in `check_finite`."""
+    if isinstance(value, Real) and not (isinstance(value, Integral) and int(value) >= 0):
+        raise ValueError(f"{name} is {value}, expected an integer, zero or more.")
+
+
+def check_finite(name: str, value: object) -> None:
+    """None passes, and so does an array, whose value may not be known yet."""
+    if isinstance(value, Real) and not math.isfinite(value):
+        raise ValueError(f"{name} is {value}, expected a finite number.")

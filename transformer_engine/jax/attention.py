@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from ..common._checks import check_choice, check_probability, check_size, check_window
+from ..common._checks import check_choice, check_finite, check_probability, check_size, check_window
 from ._attention import backends, request
 from ._attention.call import Call, Operands, nothing_seen, rounded
 from ._attention.context import Context, check_order, original_index
@@ -94,8 +93,7 @@ def fused_attn(
     check_window("window_size", window_size)
     check_probability("The attention dropout", dropout_probability)
     check_size("max_segments_per_seq", max_segments_per_seq)
-    if not math.isfinite(scale := float(scaling_factor)):
-        raise ValueError(f"The scale of attention is {scale}, expected a finite number.")
+    check_finite("The scale of attention", scale := float(scaling_factor))
     layout = member_of(QKVLayout, "qkv_layout", qkv_layout)
     mask_type = member_of(AttnMaskType, "attn_mask_type", attn_mask_type)
     bias_type = member_of(AttnBiasType, "attn_bias_type", attn_bias_type)

@@ -55,7 +55,7 @@ def dense(
         kernel,
         bias,
         contracting_dims,
-        quantizer_set,
+        quantizer_set._inner,
         input_sharding=_layout_of(input_axes, x.shape, "input_axes"),
         kernel_sharding=_layout_of(kernel_axes, kernel.shape, "kernel_axes"),
         output_sharding=output,

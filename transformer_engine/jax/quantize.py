@@ -34,8 +34,22 @@ __all__ = [
 
 NVTE_FP8_COLLECTION_NAME = "fp8_metas"
 
-QuantizerSet = Quantizers
-noop_quantizer_set = Quantizers()
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class QuantizerSet:
+    """How one product is quantized: an opaque pytree, to be passed to `dense`.
+
+    A module's `generate_quantizer_set` makes one. `QuantizerSet()` quantizes nothing.
+    """
+
+    _inner: Quantizers = field(default_factory=Quantizers)
+
+    def __repr__(self) -> str:
+        return "QuantizerSet()" if self._inner.policy is None else "QuantizerSet(<FP8>)"
+
+
+noop_quantizer_set = QuantizerSet()
 
 
 @dataclass(frozen=True)

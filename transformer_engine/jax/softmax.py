@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import PartitionSpec
 
+from ..common._checks import check_finite
 from ._attention.call import finite, wide
 from ._attention.options import member_of
 from ._attention.request import as_floats, over_scores
@@ -44,6 +45,7 @@ def softmax(
     one more logit in each row, which is not scaled and not returned.
     """
     kind = member_of(SoftmaxFusionType, "softmax_fusion_type", softmax_fusion_type)
+    check_finite("scale_factor", scale := float(scale_factor))
     if (logits := as_floats("logits", logits)).ndim != 4:
         raise ValueError(
             f"logits has shape {list(logits.shape)}, expected [batch, heads, queries, keys]."
@@ -57,11 +59,11 @@ def softmax(
     causal = kind == SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED
     if softmax_offset is None and _kernels_serve(logits):
         return run_automatically(
-            lambda x, mask: _by_kernels(x, mask, float(scale_factor), causal),
+            lambda x, mask: _by_kernels(x, mask, scale, causal),
             manual.vary((logits, mask), manual.varying((logits, mask))),
             lambda: PartitionSpec(*spec_of(logits)),
         )
-    return _reference(logits, mask, softmax_offset, float(scale_factor), causal)
+    return _reference(logits, mask, softmax_offset, scale, causal)
 
 
 def _reference(

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Pair = tuple[Array, Array]  # for the queries and for the keys
@@ -18,6 +19,13 @@ def _pair(name: str, value: Any) -> Pair | None:
     if len(value) != 2 or not all(hasattr(side, "shape") for side in value):
         raise TypeError(f"{name} is {value!r}, expected an array, or a pair of them for q and kv.")
     return value[0], value[1]
+
+
+def _check_not_negative(name: str, sides: tuple[Any, ...]) -> None:
+    """Only on the host: reading an array would wait for its device."""
+    for side in sides:
+        if isinstance(side, np.ndarray) and side.dtype.kind == "i" and (side < -1).any():
+            raise ValueError(f"{name} holds {side.min()}, expected zero or more, or -1 for none.")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -37,6 +45,8 @@ class SequenceDescriptor:
     ) -> None:
         pairs = list(map(_pair, _FIELDS, (seqlens, seq_offsets, segment_ids, segment_pos)))
         self.seqlens, self.seq_offsets, self.segment_ids, self.segment_pos = pairs
+        for name, pair in zip(_FIELDS[:2], pairs):
+            _check_not_negative(name, pair or ())
         self._same = all(pair[0] is pair[1] for pair in pairs if pair)
 
     @classmethod

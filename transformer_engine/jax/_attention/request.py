@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 from jax import Array, lax
 
 from ...common._checks import divide
@@ -134,11 +135,26 @@ def _shard_of(context: Context) -> tuple[Any, int]:
     return (lax.axis_index(context.axis), context.size) if context.bound else (0, 1)
 
 
+def _is_initializing() -> bool:
+    """Whether this is part of any Flax `init`, which people run with no mesh to find the shapes.
+
+    MaxText's calls attention's `apply`, so the innermost module does not tell.
+    """
+    modules = nn.module._context.module_stack  # Flax has no public way to the outer ones
+    return any(m is not None and m.scope is not None and m.is_initializing() for m in modules)
+
+
 def _mesh_size(axis: str, x: Array) -> int:
     """With no mesh in force, the array may have one."""
     if not current_mesh().empty:
         return axis_size(axis, "context_parallel_axis")
-    with jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh):
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.empty and not _is_initializing():
+        raise ValueError(
+            f"context_parallel_axis is {axis!r}, but no mesh is in force. Call attention under "
+            'jax.set_mesh or inside shard_map, or pass "" to leave the sequence whole.'
+        )
+    with jax.sharding.use_abstract_mesh(mesh):
         return axis_size(axis, "context_parallel_axis")
 
 

@@ -44,7 +44,8 @@ def _produce_shard(
         else array.reshape(-1)
         for name, array in arrays.items()
     }
-    function = getattr(native if shard.target.native else reference, op)
+    # The norm kernels share out a row's columns, and need at least one.
+    function = getattr(native if shard.target.native and all(columns) else reference, op)
     cast = request.cast
     if cast.scaling == Scaling.CURRENT and shard.axes():  # all shards need the same scale
         measure = Sink(shard.target, Request(plain=False, amax=True), None)

@@ -59,7 +59,7 @@ class TransformerEngineBase(nn.Module):
         if policy.history is not None:
             collection = variable_collection or NVTE_FP8_COLLECTION_NAME
             scales = _scales(self, collection, postfix, recipe, policy.history)
-        return QuantizerSet(policy, scales, quantization_checkpoint_name)
+        return QuantizerSet(_core.Quantizers(policy, scales, quantization_checkpoint_name))
 
 
 def _scales(
@@ -185,7 +185,7 @@ def make_grouped_dense_cls(
         precision: Any = None,
         preferred_element_type: Any = None,
     ) -> jax.Array:
-        y = _core.grouped_dense(x, kernel, group_sizes, None, generate())
+        y = _core.grouped_dense(x, kernel, group_sizes, None, generate()._inner)
         return y.astype(preferred_element_type or y.dtype)
 
     name = quantization_checkpoint_name

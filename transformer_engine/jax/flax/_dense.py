@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -12,17 +11,17 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.typing import Dtype, Initializer
 
-from ...common._checks import check_size
+from ...common._checks import check_finite, check_size
 from .._core import Dense, Tap, chain
 from .._core.stages import is_axis
 from ._base import TransformerEngineBase
+from ._kernel_gradient import taking_any_gradient
 from ._parameters import (
     TRUNCATED_NORMAL,
     Axes,
     Shape,
     as_tuple,
     floating,
-    is_gradient_argument,
     laid_out,
     low_rank_update,
     norm_stage,
@@ -123,6 +122,7 @@ class LayerNormDenseGeneral(TransformerEngineBase):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        check_finite("depth_scaling", self.depth_scaling)
         if self.depth_scaling == 0:
             raise ValueError("depth_scaling is 0, expected a divisor or None.")
         x, norm = leading_norm(self, inputs)
@@ -166,11 +166,11 @@ def product(
     The fields hold the logical axes of the product's input and of the kernel.
     """
     name = module.quantization_checkpoint_name
-    quantizers = module.generate_quantizer_set(postfix, quantization_checkpoint_name=name)
+    quantizers = module.generate_quantizer_set(postfix, quantization_checkpoint_name=name)._inner
     kernel, bias = parameters
     shape = (*x.shape[:-contracted], *kernel.shape[:contracted])
-    if quantizers.policy and kernel.dtype != x.dtype and not is_gradient_argument(kernel):
-        kernel = _widening_its_gradient(kernel, kernel.dtype)
+    if quantizers.policy and kernel.dtype != x.dtype:
+        kernel = taking_any_gradient(kernel)
     return Dense(
         kernel,
         bias,
@@ -181,18 +181,6 @@ def product(
         kernel_grad_dtype=x.dtype if quantizers.policy else None,
         output_name=output_name,
     )
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _widening_its_gradient(kernel: jax.Array, dtype: Dtype) -> jax.Array:
-    """An FP8 kernel's gradient has the input's dtype, as in NVIDIA's engine. JAX lets that out of
-    a gradient taken directly, but a scan, or whatever computed the kernel, needs its own."""
-    return kernel
-
-
-_widening_its_gradient.defvjp(
-    lambda kernel, _: (kernel, None), lambda dtype, _, gradient: (gradient.astype(dtype),)
-)
 
 
 def _own_product(module: Any, x: jax.Array, contracted: int, input_axes_field: str | None) -> Dense:

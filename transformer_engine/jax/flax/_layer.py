@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.typing import Dtype, Initializer, LogicalRules
 
-from ...common._checks import check_choice, check_size, divide
+from ...common._checks import check_choice, check_length, check_size, divide
 from .. import sharding as axes
 from ..sharding import with_sharding_constraint_by_logical_axes as constrain
 from ._decoding import Progress, is_causal
@@ -143,6 +143,7 @@ class TransformerLayer(nn.Module):
         name = "attention" if encoded is None else "self_attention"
         cache: Any = self.get_variable("cache", name, {}) if decode else {}
         start, length = cache.get("cache_index"), self._length(cache.get("cached_key", x))
+        check_length("max_decode_length", max_decode_length)
         if decode and max_decode_length not in (None, length):
             raise ValueError(
                 f"max_decode_length is {max_decode_length}, but the cache's is {length}."
@@ -196,6 +197,11 @@ class TransformerLayer(nn.Module):
         for name in "hidden_size", "mlp_hidden_size", "num_attention_heads":
             check_size(name, getattr(self, name))
         check_choice("layer_type", self.layer_type, list(TransformerLayerType))
+        if self.relative_embedding is not None and not self.enable_relative_embedding:
+            raise ValueError(
+                "relative_embedding is given, but enable_relative_embedding is False. "
+                "Enable it, or pass None."
+            )
         x = tokens("inputs", inputs)
         if self.layer_type is TransformerLayerType.DECODER:
             if encoded is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from flax import linen as nn
 from flax.typing import Dtype, Initializer
 
 from ...common._activations import ACTIVATIONS
-from ...common._checks import check_choice, check_size
+from ...common._checks import check_choice, check_finite, check_size
 from .._core import Activate, Dense, chain
 from ._base import TransformerEngineBase
 from ._dense import leading_norm, product
@@ -165,8 +166,10 @@ def _fused(names: tuple[Any, ...], params: Mapping[str, float]) -> Activate | No
     name = _FUSED.get(names) if all(isinstance(each, str) for each in names) else None
     if params and name != "clamped_swiglu":
         raise ValueError(f"activation_params is {params}, but {names} takes none.")
-    for key in params:
+    for key, value in params.items():
         check_choice("A key of activation_params", key, _CLAMPED_PARAMS)
+        if key != "limit" or value != math.inf:
+            check_finite(f"activation_params[{key!r}]", value)
     changes: Any = {_CLAMPED_PARAMS[key]: float(value) for key, value in params.items()}
     return Activate(ACTIVATIONS[name]._replace(**changes)) if name else None
 

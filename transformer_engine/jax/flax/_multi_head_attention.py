@@ -157,6 +157,7 @@ class MultiHeadAttention(nn.Module):
         check_size("num_gqa_groups", self._groups)
         divide("num_attention_heads", self.num_attention_heads, "num_gqa_groups", self._groups)
         x = tokens("inputs_q", inputs_q)
+        check_size("The width of inputs_q", x.shape[-1])
         if inputs_kv is None or inputs_kv is inputs_q:
             return x, None
         memory, batch = tokens("inputs_kv", inputs_kv), 1 if self.transpose_batch_sequence else 0

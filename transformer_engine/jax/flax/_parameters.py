@@ -11,7 +11,7 @@ from flax import linen as nn
 from flax.typing import Initializer
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ...common._checks import check_choice, check_size
+from ...common._checks import check_choice, check_finite, check_size
 from .._core import Norm
 from .._core.stages import is_axis
 from .._mesh import constrain, current_mesh, layout
@@ -77,6 +77,8 @@ def parameter(
     if axes_field is not None:
         axes = getattr(module, axes_field) or ()
         sharding(module, axes_field, shape)  # so that an error names the field
+    if 0 in shape:  # an initializer would divide by its fan-in
+        init = nn.initializers.zeros
     return module.param(name, lambda key: _Boxed(init(key, shape, module.dtype), tuple(axes)))
 
 
@@ -94,6 +96,7 @@ def norm_stage(module: Any, x: jax.Array, bias_prefix: str = "ln_bias") -> Norm:
     """The norm that the fields of `module` describe, over the last axis of `x`."""
     kind = str(module.layernorm_type).lower().strip().replace("-", "").replace("_", "")
     check_choice("layernorm_type", kind, ("layernorm", "rmsnorm"))
+    check_finite("epsilon", module.epsilon)
     if not module.epsilon >= 0:
         raise ValueError(f"epsilon is {module.epsilon}, expected zero or more.")
     identity = nn.initializers.zeros if module.zero_centered_gamma else nn.initializers.ones
@@ -117,6 +120,7 @@ def low_rank_update(
     """LoRA's term for a product over the last `contracted` axes of `x`. It is never in FP8."""
     rank, alpha = module.low_rank_adaptation_dim, module.low_rank_adaptation_alpha
     check_size("low_rank_adaptation_dim", rank)
+    check_finite("low_rank_adaptation_alpha", alpha)
     down_shape = (*x.shape[x.ndim - contracted :], *features[:-1], rank)
     up_shape = (*features[:-1], rank, features[-1])
     down = parameter(module, f"{prefix}lora_a_kernel", init, down_shape, None)
@@ -151,9 +155,3 @@ def is_differentiated(x: jax.Array) -> bool:
     """Whether the innermost transformation is a gradient in `x`, and not a jit, scan or remat."""
     probe = jax.lax.neg(x) if isinstance(x, jax.core.Tracer) else x
     return type(probe).__name__ in ("JVPTracer", "LinearizeTracer")
-
-
-def is_gradient_argument(x: jax.Array) -> bool:
-    """Whether that gradient is in `x` itself, and not in something that `x` was computed from."""
-    tangent = getattr(x, "tangent", None)
-    return is_differentiated(x) and getattr(tangent, "parent", x) is None

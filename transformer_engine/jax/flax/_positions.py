@@ -8,7 +8,7 @@ import numpy as np
 from flax import linen as nn
 from flax.typing import Dtype, Initializer
 
-from ...common._checks import check_choice, check_size
+from ...common._checks import check_choice, check_length, check_size
 from ._parameters import Axes, parameter
 
 
@@ -18,7 +18,7 @@ def rotate(x: jax.Array, positions: jax.Array, windows: tuple[int, int], method:
     check_choice("rotary_pos_emb_group_method", method, ("consecutive", "alternate"))
     if x.shape[-1] % 2:
         raise ValueError(f"head_dim is {x.shape[-1]}, expected an even number for rotary pairs.")
-    if len(windows) != 2 or min(windows) <= 0:
+    if len(windows) != 2 or not all(0 < each < np.inf for each in windows):
         raise ValueError(f"rotary_pos_emb_windows is {windows}, expected two positive numbers.")
     half, (shortest, longest) = x.shape[-1] // 2, windows
     periods = shortest * (longest / shortest) ** (np.arange(half) / half)
@@ -55,6 +55,8 @@ class RelativePositionBiases(nn.Module):
         """
         for name in "num_buckets", "max_distance", "num_attention_heads":
             check_size(name, getattr(self, name))
+        check_length("q_seqlen", q_seqlen)
+        check_length("k_seqlen", k_seqlen)
         heads, width = self.num_attention_heads, q_seqlen + k_seqlen
         shape = (heads, self.num_buckets)
         table = parameter(self, "rel_embedding", self.embedding_init, shape, "embedding_axes")
