@@ -15,7 +15,7 @@ from transformer_engine.pytorch.attention import _backends
 IMPLEMENTED = [
     name for name in CASES if re.match("(norm|linear|layer|quantize|attention|moe)/", name)
 ]
-IMPLEMENTED += [name for name in CASES if re.match("train/(adam|sgd)", name)]
+IMPLEMENTED += [name for name in CASES if re.match("train/(adam|sgd|ops)", name)]
 
 
 @pytest.mark.parametrize("name", IMPLEMENTED)

@@ -1,6 +1,6 @@
 """Transformer Engine for PyTorch."""
 
-from . import optimizers
+from . import ops, optimizers
 from ._backend.report import backends_used
 from .attention import (
     DotProductAttention,
@@ -111,6 +111,7 @@ __all__ = [
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
+    "ops",
     "optimizers",
     "parallel_cross_entropy",
     "quantized_model_init",

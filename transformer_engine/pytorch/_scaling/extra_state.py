@@ -110,9 +110,12 @@ class _Inert:
     """Stands in for a recipe and its parts."""
 
     fields: Any = None
+    arguments: tuple[object, ...] = ()
 
-    def __new__(cls, *_arguments: object) -> _Inert:
-        return super().__new__(cls)
+    def __new__(cls, *arguments: object) -> _Inert:
+        self = super().__new__(cls)
+        self.arguments = arguments
+        return self
 
     def __setstate__(self, fields: object) -> None:
         self.fields = fields
@@ -183,10 +186,24 @@ def _read_scales(content: Any, side: str, slots: int, flavour: str) -> Scales:
     )
 
 
+def _in_module_layout(content: Any) -> Any:
+    """NVIDIA's linear operation saves each direction apart, without its last slot, and leaves the
+    formats to its recipe."""
+    merged = {**content["forward"], **content["backward"]}
+    for key in [key for key in merged if key.startswith(("scale_", "amax_"))]:
+        merged[key] = torch.nn.functional.pad(merged[key], (0, 1), value=key.startswith("scale_"))
+    # An enum member is pickled by its name, or by its value, which has the two maxima.
+    format = merged["recipe"].fields["fp8_format"].arguments[-1]
+    e4m3 = format == "E4M3" if isinstance(format, str) else format.arguments[1] == Fp8.E4M3.max
+    return {**merged, "extra_fp8_variables": {"fp8_max_bwd": Fp8.E4M3.max} if e4m3 else {}}
+
+
 def _parse(raw: bytes, gemms: int) -> ScalingState | None:
     content = _unpickle(raw)
     if content is None:  # older releases of NVIDIA's engine save this for no state
         return None
+    if "forward" in content:
+        content = _in_module_layout(content)
     variables = content["extra_fp8_variables"]
     version = variables.get("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:

@@ -1,0 +1,240 @@
+"""Users' own operations and fusions."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_modules import assert_near, randomized, results
+from test_ops import OPS
+from torch.utils.checkpoint import checkpoint
+from training import RECIPES, assert_same_run, error, scales_of, train, under
+
+import transformer_engine.pytorch as te
+from transformer_engine.pytorch import ops
+
+
+@pytest.fixture(autouse=True)
+def _no_fusions(monkeypatch):
+    monkeypatch.setattr(ops.fuser, "registered", [])
+
+
+class Gain(ops.BasicOperation):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.tensor(1.5))
+
+    def op_forward(self, ctx, input_, shift=0.0, **unused):
+        ctx.save_for_backward(input_)
+        return input_ * self.gain + shift
+
+    def op_backward(self, ctx, grad_output):
+        return grad_output * self.gain, [(grad_output * ctx.saved_tensors[0]).sum()]
+
+
+def fusing(kind, *types, asked=None):
+    def fuse(listed, *, recipe):
+        if asked is not None:
+            asked.append(recipe)
+        result = []
+        for op in listed:
+            result.append(op)
+            if tuple(map(type, result[-len(types) :])) == types:
+                result[-len(types) :] = [kind(result[-len(types) :])]
+        return result
+
+    return fuse
+
+
+def test_a_basic_operation_among_built_in_ones(device):
+    first, gain, last = parts = (ops.Linear(8, 8), Gain(), ops.Linear(8, 4))
+    model, x = ops.Sequential(*parts).to(device), torch.randn(5, 8, device=device)
+    want = results(model, under("current")(lambda x: last(first(x) * gain.gain + 2)), x)
+    for key in (1, gain):
+        shifted = under("current")(lambda x, key=key: model(x, op_kwargs={key: {"shift": 2}}))
+        assert_near(results(model, shifted, x), want, 1e-6)
+    assert_near(
+        results(model, lambda x: checkpoint(shifted, x, use_reentrant=False), x), want, 1e-6
+    )
+    y = gain(x, shift=1).sum()
+    for _ in range(2):
+        assert torch.allclose(torch.autograd.grad(y, gain.gain, retain_graph=True)[0], x.sum())
+
+
+class ForwardAxpy(ops.FusedOperation):
+    def fuser_forward(self, basic_op_ctxs, input_, basic_op_extra_inputs, **unused):
+        self.basic_ops[0].fused = True
+        extra = basic_op_extra_inputs[1][0]
+        return torch.add(extra, input_, alpha=self.basic_ops[0].scale), [(), ()]
+
+
+class BackwardAddBias(ops.FusedOperation):
+    def fuser_backward(self, basic_op_ctxs, grad_output, **unused):
+        self.basic_ops[1].fused = True
+        return grad_output, [(), (grad_output.sum(0),)], [(grad_output,), ()]
+
+
+def test_fusions_of_the_two_passes_may_overlap(device):
+    ops.register_forward_fusion(fusing(ForwardAxpy, ops.ConstantScale, ops.AddExtraInput))
+    ops.register_backward_fusion(fusing(BackwardAddBias, ops.AddExtraInput, ops.Bias))
+    scale, bias, norm = ops.ConstantScale(3), ops.Bias(8), ops.RMSNorm(8)
+    model = ops.Sequential(norm, scale, ops.AddExtraInput(), bias, torch.nn.Tanh(), ops.ReLU())
+    model, x = randomized(model).to(device), torch.randn(5, 8, device=device)
+    want = results(model, lambda x: (3 * norm(x) + x.sin() + bias.bias).tanh().relu(), x)
+    assert_near(results(model, lambda x: model(x, x.sin()), x), want, 1e-5)
+    assert scale.fused and bias.fused
+
+
+class InTurn(ops.FusedOperation):
+    """Runs the passes of its parts, as a fusion of only the other pass makes them run."""
+
+    def fuser_backward(self, basic_op_ctxs, grad_output, basic_op_grad_extra_outputs):
+        grads, extra_grads = [], []
+        for op, ctx, extra in [*zip(self.basic_ops, basic_op_ctxs, basic_op_grad_extra_outputs)][
+            ::-1
+        ]:
+            grad_output, own, more = op.fuser_backward(
+                [ctx], grad_output, basic_op_grad_extra_outputs=[extra]
+            )
+            grads, extra_grads = own + grads, more + extra_grads
+        return grad_output, grads, extra_grads
+
+
+def everything(listed, recipe):
+    return [InTurn(listed)]
+
+
+@pytest.mark.parametrize("name", [*OPS, "Dropout", "Quantize"])
+def test_the_passes_of_a_built_in_operation(device, name):
+    more = {"Dropout": lambda: ops.Dropout(0.3), "Quantize": lambda: ops.Quantize(True, True)}
+    op, x = (more.get(name) or OPS[name][0])(), torch.randn(3, 5, 24, device=device)
+    model = randomized(ops.Sequential(ops.MakeExtraOutput(), op, ops.Identity())).to(device)
+
+    @under("current" if name == "Quantize" else "plain")
+    def forward(x):
+        torch.manual_seed(0)
+        y, extra = model(x)
+        return y + extra.square().mean()
+
+    want = results(model, forward, x)
+    ops.register_backward_fusion(everything)
+    assert model(x.requires_grad_())[0].grad_fn.name() == "_NodeBackward"
+    assert_near(results(model, forward, x), want, 1e-5)
+
+
+def test_a_linear_beside_a_backward_fusion_keeps_its_scales_and_main_grad(device):
+    op = ops.BasicLinear(32, 32, device=device, accumulate_into_main_grad=True)
+    twin, x = copy.deepcopy(op), torch.randn(8, 32, device=device)
+    want = [under("delayed")(twin)(x * size) for size in (1, 9)]
+    ops.register_backward_fusion(everything)
+    op.weight.main_grad = torch.zeros_like(op.weight)
+    for size, y in zip((1, 9), want):
+        got = under("delayed")(checkpoint)(op, x * size, use_reentrant=False)
+        got.sum().backward()
+        assert torch.equal(got, y)
+    assert_same_run(scales_of(op), scales_of(twin))
+    assert error(op.weight.main_grad, 10 * x.sum(0).expand(32, 32)) < 1e-5
+
+
+class LinearSiLU(ops.FusedOperation):
+    def fuser_forward(self, basic_op_ctxs, input_, **unused):
+        y, x, w = ops.BasicLinear._functional_forward(input_, self.basic_ops[0].weight)
+        basic_op_ctxs[0].save_for_backward(x, w)
+        basic_op_ctxs[1].save_for_backward(y)
+        return F.silu(y), [(), ()]
+
+    def fuser_backward(self, basic_op_ctxs, grad_output, **unused):
+        dy = torch.ops.aten.silu_backward(grad_output, *basic_op_ctxs[1].saved_tensors)
+        dx, dw = ops.BasicLinear._functional_backward(dy, *basic_op_ctxs[0].saved_tensors)
+        return dx, [(dw,), ()], [(), ()]
+
+
+@pytest.mark.parametrize("passes", ["forward", "backward", "forward_backward"])
+def test_a_fusion_shares_its_contexts_with_built_in_passes(device, passes):
+    asked, x = [], torch.randn(2, 5, 8, device=device)
+    model = ops.Sequential(ops.BasicLinear(8, 6), ops.SiLU(), ops.Linear(6, 4)).to(device)
+    want = results(model, model, x)
+    fusion = fusing(LinearSiLU, ops.BasicLinear, ops.SiLU, asked=asked)
+    getattr(ops, f"register_{passes}_fusion")(fusion)
+    for _ in range(2):
+        assert_near(results(model, model, x), want, 1e-5)
+    assert model(x).grad_fn.next_functions[0][0].name() == "_NodeBackward"
+    under("block")(model)(x)
+    assert asked == [None, RECIPES["block"]]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_gets_the_fusions_of_its_first_pass(device, reentrant):
+    fuse = fusing(LinearSiLU, ops.BasicLinear, ops.SiLU)
+    ops.register_forward_backward_fusion(
+        lambda ops, recipe: ops if recipe else fuse(ops, recipe=None)
+    )
+    model = ops.Sequential(ops.BasicLinear(32, 32, device=device), ops.SiLU())
+    twin = copy.deepcopy(model)
+    got = train(model, under("delayed")(lambda x: checkpoint(model, x, use_reentrant=reentrant)))
+    assert_same_run(got, train(twin, under("delayed")(twin)))
+
+
+def test_fusions_run_in_order():
+    order = []
+
+    def named(name):
+        return lambda listed, recipe: order.append(name) or listed
+
+    ops.register_backward_fusion(named("backward"))
+    ops.register_forward_fusion(named("second"))
+    ops.register_forward_fusion(named("first"), prepend=True)
+    ops.register_forward_backward_fusion(named("joint"))
+    ops.ReLU()(torch.ones(1))
+    assert order == ["joint", "first", "second", "backward"]
+
+
+def test_a_subclass_of_a_built_in_operation_is_obeyed():
+    class Leaky(ops.ReLU):
+        def op_backward(self, ctx, grad_output):
+            return super().op_backward(ctx, grad_output)[0] + 0.5, ()
+
+    class Doubled(ops.ReLU):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    x = torch.tensor([-1.0, 1.0], requires_grad=True)
+    y = ops.Sequential(Leaky(), Doubled())(x)
+    assert y.tolist() == [0, 2] and torch.autograd.grad(y.sum(), x)[0].tolist() == [0.5, 2.5]
+
+
+def test_the_functional_passes_scale_accumulate_and_quantize(device):
+    x, w, dy, out = (torch.randn(n, 16, device=device) for n in (5, 16, 5, 5))
+    forward, backward = ops.BasicLinear._functional_forward, ops.BasicLinear._functional_backward
+    options = {"alpha": 2, "beta": 3, "bias": w[0], "accumulate_into_out": True}
+    y, kept, _ = forward(x, w, out=out.clone(), weight_requires_grad=False, **options)
+    assert kept is None and error(y, 2 * x @ w.T + w[0] + 3 * out) < 1e-5
+    options = {"grad_input": out.clone(), "accumulate_into_grad_input": True, "grad_input_beta": 3}
+    got = backward(dy, x, w, grad_input_alpha=2, grad_weight_alpha=4, **options)
+    assert_near(got, [2 * dy @ w + 3 * out, 4 * dy.T @ x], 1e-5)
+    assert_near(backward(dy[0], x[0], w), [dy[0] @ w, dy[0].outer(x[0])], 1e-5)
+
+    q = te.Float8CurrentScalingQuantizer(te.DType.kFloat8E4M3, device)
+    options = {"with_quantized_compute": True, "input_quantizer": q, "weight_quantizer": q}
+    y, *kept = forward(x, w, output_quantizer=q, **options)
+    x8, w8, dy8 = (q(t).dequantize() for t in (x, w, dy))
+    assert isinstance(y, te.Float8Tensor) and error(y.dequantize(), x8 @ w8.T) < 0.05
+    got = backward(dy, *kept, with_quantized_compute=True, grad_output_quantizer=q)
+    assert_near(got, [dy8 @ w8, dy8.T @ x8], 1e-5)
+    with pytest.raises(ValueError, match="input has no quantizer"):
+        forward(x, w, with_quantized_compute=True)
+
+
+def test_mistakes_are_named():
+    class Forgetful(Gain):
+        def op_backward(self, ctx, grad_output):
+            return grad_output, []
+
+    x = torch.ones(2)
+    with pytest.raises(RuntimeError, match=r"Forgetful returned \[0\] gradients of parameters"):
+        Forgetful()(x).sum().backward()
+    with pytest.raises(NotImplementedError, match="does not define op_forward"):
+        ops.BasicOperation()(x)
+    ops.register_forward_fusion(lambda listed, recipe: listed[::-1])
+    with pytest.raises(RuntimeError, match="same operations in the same order"):
+        ops.Sequential(ops.ReLU(), ops.GELU())(x)

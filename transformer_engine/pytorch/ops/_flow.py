@@ -1,0 +1,135 @@
+"""A value on its way through operations.
+
+Operations add their stages to it, and nothing runs until someone needs the value. Then all the
+stages that wait run as one chain, which is all there is to the fusion of built-in operations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backend import ops_for
+from .._backend.device import compute_dtype
+from .._checks import check_tensor
+from .._core.dense import MainGrads
+from .._core.function import Call, apply_eagerly
+from .._core.plan import Chain, Mode
+from .._scaling import region
+from ..module._base import prepared_input
+from ._joining import joined, joined_tracker
+
+Shape = tuple[int, ...]
+
+
+class Flow:
+    shape: Shape  # of the value, once `inspect` has been called
+    dtype: torch.dtype
+
+    def __init__(self, x: Any) -> None:
+        self.extra_outputs: list[Tensor] = []
+        self.set(x)
+
+    def set(self, x: Any) -> None:
+        self.source = x  # what the waiting stages start from
+        self._pieces: list[str] = []
+        self._tensors: list[Any] = []
+        self._linears: list[Any] = []
+        self._ends_in_gemm = False  # so the last two tensors are its bias and its addend
+
+    def value(self) -> Any:
+        """As it comes, which after an ordinary module may be anything."""
+        if self._pieces:
+            chain = (tuple(self._pieces), self.dtype, (self.source, *self._tensors), self._linears)
+            if torch.compiler.is_compiling():
+                from . import _compiled
+
+                self.set(_compiled.run_chain(*chain))
+            else:
+                self.set(_run_chain(*chain))
+        return self.source
+
+    def plain(self) -> Tensor:
+        """The value, dequantized."""
+        return prepared_input("input", self.value())
+
+    def inspect(self, op: object, width: int | None = None) -> Shape:
+        """The value's shape, checked as the input of a stage of `op`."""
+        if not self._pieces:
+            x = self.source = prepared_input("input", self.source)
+            check_tensor("input", x)
+            self.shape, self.dtype = tuple(x.shape), x.dtype
+        if not self.shape or (width is not None and self.shape[-1] != width):
+            expected = "at least one dimension" if width is None else f"a last dimension of {width}"
+            raise ValueError(
+                f"The input of {type(op).__name__} has shape {list(self.shape)}, "
+                f"expected {expected}."
+            )
+        return self.shape
+
+    def autocast_or(self, dtype: torch.dtype) -> torch.dtype:
+        chosen, is_on = compute_dtype(self.source)
+        return chosen if is_on else dtype
+
+    def add(self, piece: Chain, tensors: Sequence[Any], shape: Shape, dtype: torch.dtype) -> None:
+        """After `inspect`: stages that compute in `dtype`, and whose output has `shape`."""
+        if dtype != self.dtype:
+            self.value()
+        self._pieces.append(piece.key)
+        self._tensors.extend(tensors)
+        self.shape, self.dtype, self._ends_in_gemm = shape, dtype, False
+
+    def add_gemm(self, linear: Any, weight: Tensor, shape: Shape) -> None:
+        # A chain's weight gradients all go one way.
+        if self._linears and self._linears[0]._into_main_grad != linear._into_main_grad:
+            self.value()
+        self.add(linear._chain, (weight, None, None), shape, self.autocast_or(weight.dtype))
+        self._linears.append(linear)
+        self._ends_in_gemm = not linear._sums_over_ranks
+
+    def gemm_takes_bias(self, bias: Tensor) -> bool:
+        """Give it to the GEMM that makes the value, if there is one."""
+        takes = self._ends_in_gemm and self._tensors[-2] is None
+        if takes:
+            self._tensors[-2] = bias
+        return takes
+
+    def gemm_takes_addend(self, addend: Tensor) -> bool:
+        """Likewise, for a tensor that needs no broadcast or cast."""
+        takes = (
+            self._ends_in_gemm
+            and (addend.dtype, addend.device) == (self.dtype, self.source.device)
+            and tuple(addend.shape) == self.shape
+        )
+        if takes:
+            self._tensors[-1], self._ends_in_gemm = addend, False
+        return takes
+
+
+def _run_chain(
+    pieces: tuple[str, ...], dtype: torch.dtype, tensors: Sequence[Any], linears: Sequence[Any]
+) -> Tensor:
+    x, frame, trackers = tensors[0], region.OFF, []
+    if linears and region.in_backward():
+        frame, firsts = region.local.thread.frame, [op._scaler.log.find() for op in linears]
+        if firsts[0] is not None and not frame.recomputes:
+            frame = firsts[0].frame
+        trackers = [op._scaler.repeat(frame, x.device, first) for op, first in zip(linears, firsts)]
+    elif linears:
+        frame = region.local.thread.frame
+        for op in linears:
+            trackers.append(op._scaler.first_pass(frame, x, op.training))
+            op._scaler.enabled, op._scaler.calibrating = frame.enabled, frame.calibrating
+
+    mode = Mode(frame.policy, frame.enabled, False, dtype, True)
+    plan = joined(x.shape[-1], pieces).plan(mode, tensors)
+    shares = frame.group is not None and not region.in_backward()
+    if shares and (plan.backward_steps or region.in_function_forward()):
+        frame.region.differentiated.add(frame.group)
+    call = Call(plan, ops_for(x), joined_tracker(trackers))
+    if linears and linears[0]._into_main_grad:
+        call.main_grads = MainGrads.of(plan.gemms, tensors, accumulate=True)
+    return apply_eagerly(call, *tensors)

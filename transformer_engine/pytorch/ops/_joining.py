@@ -1,0 +1,62 @@
+"""One chain from the stages of several operations, each GEMM with scales of its own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from .._core.dense import Dense
+from .._core.function import Slots, Tracker
+from .._core.plan import BY_KEY, Chain, chain_of
+from .._core.stage import Stage
+
+
+def piece_of(*stages: Stage) -> Chain:
+    """An operation's stages, as a chain of no width. Compiled code knows them by its key."""
+    return chain_of(0, *stages)
+
+
+@functools.lru_cache(maxsize=1024)
+def joined(width: int, pieces: tuple[str, ...]) -> Chain:
+    stages, gemms = [], 0
+    for stage in (stage for key in pieces for stage in BY_KEY[key].stages):
+        if isinstance(stage, Dense):
+            stage, gemms = replace(stage, index=gemms), gemms + 1
+        stages.append(stage)
+    return chain_of(width, *stages)
+
+
+class _Trackers:
+    """Lays the slots of each GEMM's tracker end to end, as a module with them all has them."""
+
+    def __init__(self, trackers: Sequence[Tracker]) -> None:
+        self._trackers = trackers
+
+    def forward_slots(self, x: Tensor) -> Slots:
+        return _end_to_end([tracker.forward_slots(x) for tracker in self._trackers])
+
+    def after_forward(self, y: Tensor) -> None:
+        for tracker in self._trackers:
+            tracker.after_forward(y)
+
+    def backward_slots(self, dy: Tensor) -> Slots:
+        return _end_to_end([tracker.backward_slots(dy) for tracker in self._trackers])
+
+    def after_backward(self, grads: Sequence[Any]) -> None:
+        for tracker in self._trackers:
+            tracker.after_backward(grads)
+
+
+def _end_to_end(parts: list[Slots]) -> Slots:
+    return [s for scales, _ in parts for s in scales], [a for _, amaxes in parts for a in amaxes]
+
+
+def joined_tracker(trackers: Sequence[Any]) -> Tracker | None:
+    """Unless scaling is delayed, all of them are None."""
+    if len(trackers) > 1 and trackers[0] is not None:
+        return _Trackers(trackers)
+    return trackers[0] if trackers else None

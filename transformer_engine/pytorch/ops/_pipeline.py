@@ -1,0 +1,132 @@
+"""Running a list of operations and ordinary modules."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+
+from . import fuser
+from ._custom import run_span
+from ._flow import Flow
+
+Options = dict[str, Any]
+# A module, its keyword arguments, and whether it is a basic operation that may be fused.
+Item = tuple[Any, Options, bool]
+
+
+def _is_watched(op: Any) -> bool:
+    """Whether something would miss the call of `op`, were it fused away."""
+    return bool(
+        op._has_own_forward
+        or op._forward_hooks
+        or op._forward_pre_hooks
+        or op._backward_hooks
+        or op._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or "forward" in op.__dict__
+    )
+
+
+def _is_operation(module: Any) -> bool:
+    return hasattr(type(module), "is_fused_op")
+
+
+def items_of(modules: Iterable[Any], x: Any, options: Sequence[Options] | None) -> list[Item]:
+    """Fused operations give way to their parts. `options` go with `modules`."""
+    items: list[Item] = []
+    for index, module in enumerate(modules):
+        own = options[index] if options else {}
+        if not _is_operation(module) or _is_watched(module):
+            items.append((module, own, False))
+            continue
+        module._prepare(x)
+        if module.is_fused_op:
+            items.extend(items_of(module.basic_ops, x, None))
+        else:
+            items.append((module, own, True))
+    return items
+
+
+def run(owner: Any, items: list[Item], x: Any, extra_inputs: Sequence[Tensor]) -> Any:
+    """The output; in a tuple with the extra outputs, if there are any."""
+    expected = 0
+    for module, _, fusible in items:
+        if fusible or _is_operation(module):
+            expected += module.num_extra_inputs
+    if len(extra_inputs) != expected:
+        raise ValueError(
+            f"{type(owner).__name__} got {len(extra_inputs)} extra inputs, expected {expected}."
+        )
+    if torch.compiler.is_compiling() and not _is_traceable(items):
+        from . import _compiled
+
+        return _compiled.run_outside_graph(owner, items, x, extra_inputs)
+    return run_items(owner, items, x, extra_inputs)
+
+
+def _is_traceable(items: list[Item]) -> bool:
+    traceable = not fuser.registered
+    for op, _, fusible in items:
+        traceable = traceable and (not fusible or (op._is_built_in and op._is_traceable()))
+    return traceable
+
+
+def run_items(owner: Any, items: list[Item], x: Any, extra_inputs: Sequence[Tensor]) -> Any:
+    flow, extras = Flow(x), list(extra_inputs)
+    if fuser.registered:
+        _run_with_fusions(owner, items, flow, extras)
+    else:
+        for item in items:
+            _run_item(item, flow, extras)
+    y = flow.value()
+    return (y, *flow.extra_outputs) if flow.extra_outputs else y
+
+
+def _taken(extras: list[Tensor], op: Any) -> list[Tensor]:
+    return [extras.pop(0) for _ in range(op.num_extra_inputs)]
+
+
+def _run_item(item: Item, flow: Flow, extras: list[Tensor]) -> None:
+    module, options, fusible = item
+    if fusible and module._is_built_in:
+        module._refuse(options)
+        module._extend(flow, *_taken(extras, module))
+    elif fusible:
+        run_span(fuser.span_of(module), flow, [_taken(extras, module)], [options])
+    elif _is_operation(module):
+        result = module(flow.value(), *_taken(extras, module), **options)
+        y, *more = result if isinstance(result, tuple) else (result,)
+        flow.set(y)
+        flow.extra_outputs.extend(more)
+    else:
+        flow.set(module(flow.value()))
+
+
+def _run_with_fusions(owner: Any, items: list[Item], flow: Flow, extras: list[Tensor]) -> None:
+    frame = owner._memory.frame()
+    for span, own in _spans(owner, items, frame):
+        if span is None or span.is_unfused:
+            _run_item(own[0], flow, extras)
+        else:
+            inputs = [_taken(extras, op) for op in span.ops]
+            run_span(span, flow, inputs, [options for _, options, _ in own])
+
+
+def _spans(
+    owner: Any, items: list[Item], frame: Any
+) -> Iterator[tuple[fuser.Span | None, list[Item]]]:
+    for fusible, group in itertools.groupby(items, lambda item: item[2]):
+        rest = list(group)
+        if not fusible:
+            yield from ((None, [item]) for item in rest)
+            continue
+        for span in fuser.spans_of(tuple(item[0] for item in rest), frame, owner._memory.spans):
+            yield span, rest[: len(span.ops)]
+            del rest[: len(span.ops)]

@@ -1,0 +1,51 @@
+"""The built-in basic operations."""
+
+from ._activations import (
+    GEGLU,
+    GELU,
+    GLU,
+    QGEGLU,
+    QGELU,
+    ClampedSwiGLU,
+    ReGLU,
+    ReLU,
+    SiLU,
+    SReGLU,
+    SReLU,
+    SwiGLU,
+)
+from ._collectives import AllGather, AllReduce, ReduceScatter
+from ._elementwise import Bias, ConstantScale, Dropout, Quantize
+from ._linear import BasicLinear
+from ._norms import L2Normalization, LayerNorm, RMSNorm
+from ._routing import AddExtraInput, Identity, MakeExtraOutput, Reshape
+
+__all__ = [
+    "GEGLU",
+    "GELU",
+    "GLU",
+    "QGEGLU",
+    "QGELU",
+    "AddExtraInput",
+    "AllGather",
+    "AllReduce",
+    "BasicLinear",
+    "Bias",
+    "ClampedSwiGLU",
+    "ConstantScale",
+    "Dropout",
+    "Identity",
+    "L2Normalization",
+    "LayerNorm",
+    "MakeExtraOutput",
+    "Quantize",
+    "RMSNorm",
+    "ReGLU",
+    "ReLU",
+    "ReduceScatter",
+    "Reshape",
+    "SReGLU",
+    "SReLU",
+    "SiLU",
+    "SwiGLU",
+]

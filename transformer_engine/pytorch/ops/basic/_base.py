@@ -1,0 +1,106 @@
+"""What the built-in operations share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._backend.device import Device
+from ..._checks import FLOATS, check_choice
+from ...module import _parameters
+from ...module._base import ChainModule
+from .._flow import Flow
+from ..op import BasicOperation, OperationContext
+
+Gradients = tuple[Tensor, Iterable[Tensor | None]]
+
+
+class BuiltIn(BasicOperation, ChainModule):
+    """Its work is done by `_extend`. Its passes run only beside a user's fusion of one pass, or
+    for a subclass that overrides them. `_chain`, if it has one, holds its stages."""
+
+    _is_built_in = True
+
+    def _extend(self, flow: Flow, *extra_inputs: Tensor) -> None:
+        """Add stages to `flow`, or set its value."""
+        raise NotImplementedError
+
+    def _is_traceable(self) -> bool:
+        return True
+
+    def _refuse(self, options: dict[str, Any]) -> None:
+        if options:
+            raise TypeError(f"{type(self).__name__} has no option {next(iter(options))!r}.")
+
+    def _save(self, ctx: OperationContext, x: Tensor) -> None:
+        """Leave in `ctx` what a backward pass needs."""
+
+    def _output(self, ctx: OperationContext, x: Tensor) -> Tensor:
+        return alone(self._extend, x)
+
+    def op_forward(
+        self,
+        ctx: OperationContext,
+        input_: Tensor,
+        prev_op_grad_output_quantizer: Any = None,
+        next_op_input_quantizer: Any = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        self._refuse(kwargs)
+        y = self._output(ctx, input_)
+        if ctx.requires_grad:
+            ctx.dtype = y.dtype
+            self._save(ctx, input_)
+        return y
+
+
+def alone(extend: Callable[..., None], x: Tensor, *more: Any) -> Tensor:
+    flow = Flow(x)
+    extend(flow, *more)
+    return flow.value()
+
+
+def recomputed(extend: Callable[..., None], dy: Tensor, *tensors: Tensor) -> Gradients:
+    """The gradients of an input and its parameters, from a second forward pass."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    with torch.enable_grad():
+        y = alone(extend, *leaves)
+    dx, *grads = torch.autograd.grad(y, leaves, dy.to(y.dtype))
+    return dx, grads
+
+
+class WithParameters(BuiltIn):
+    """Parameters that are still on the meta device get values at the first call with real data."""
+
+    _specs: dict[str, _parameters.Spec]
+    _weight_format: Any = None
+
+    def _create(
+        self, specs: dict[str, _parameters.Spec], dtype: torch.dtype | None, device: Device
+    ) -> None:
+        check_choice("dtype", dtype, (None, *FLOATS))
+        self._specs = specs
+        _parameters.create(self, specs, dtype, device)
+        self._build_chains()
+        self._initialize(specs, defer=next(self.parameters()).is_meta)
+
+    def _fork_rng(self) -> Any:
+        return contextlib.nullcontext()
+
+    def _initialize(self, specs: dict[str, _parameters.Spec], defer: bool = False) -> None:
+        _parameters.initialize(self, specs, defer, self._fork_rng, self._weight_format)
+
+    def reset_parameters(self) -> None:
+        """Initialize the parameters again. Those on the meta device become real."""
+        self._initialize(self._specs)
+
+    def _prepare(self, x: Any) -> None:
+        for name, parameter in self._parameters.items():
+            waits = parameter is not None and parameter.is_meta and name in self._specs
+            if waits and not getattr(x, "is_meta", False):
+                with torch.inference_mode(False):  # they outlive an evaluation
+                    self._initialize({name: self._specs[name]})
