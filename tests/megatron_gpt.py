@@ -64,8 +64,8 @@ def shim_megatron_cuda_calls_for_cpu():
     random._get_cuda_rng_state = random._set_cuda_rng_state = lambda *a, **k: None
 
 
-def build(fp8, moe, seed):
-    """Return the wrapped model and its optimizer."""
+def build(fp8, moe, seed, **switches):
+    """Return the wrapped model and its optimizer. `switches` choose Megatron's uses of `ops`."""
     from megatron.core import parallel_state
     from megatron.core.distributed import (
         DistributedDataParallel,
@@ -78,7 +78,7 @@ def build(fp8, moe, seed):
     from megatron.core.transformer.module import Float16Module
 
     tp = parallel_state.get_tensor_model_parallel_world_size()
-    options = {}
+    options = dict(switches)
     if moe:
         options.update(
             num_moe_experts=4,
@@ -120,7 +120,12 @@ def build(fp8, moe, seed):
         **options,
     )
     experts = config.num_moe_experts
-    spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(experts, moe)
+    spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+        experts,
+        moe,
+        use_te_op_fuser=config.use_transformer_engine_op_fuser,
+        use_te_activation_func=config.use_te_activation_func,
+    )
     gpt = GPTModel(config, spec, VOCAB, SEQ, position_embedding_type="rope")
     # Real runs accumulate into `main_grad`. The config switch would also demand Apex for
     # the output layer, so it is turned on for the Transformer Engine layers alone.
@@ -258,3 +263,21 @@ def train(fp8, moe, steps, folder=None):
     torch.testing.assert_close(snapshot(model.module.module), saved, rtol=0, atol=0)
     assert train_step(model, optimizer, text, steps) == expected
     return losses
+
+
+def check_operations():
+    """Megatron's fused MLP, activation and residual norm give what its modules do."""
+    from megatron.core.extensions.transformer_engine import TEFusedResidualRMSNorm
+
+    text, runs = torch.tensor(list(heapq.__about__.encode())), []
+    for switch in (None, "use_transformer_engine_op_fuser", "use_te_activation_func"):
+        model, optimizer = build("delayed", False, 0, **({switch: True} if switch else {}))
+        runs.append([train_step(model, optimizer, text, step) for step in range(2)])
+        mlp = model.module.module.decoder.layers[0].mlp
+        assert bool(getattr(mlp, "_fused_impl", None)) == ("fuser" in str(switch))
+        assert isinstance(mlp.activation_func, torch.nn.Module) == ("activation" in str(switch))
+        torch.testing.assert_close(runs[-1], runs[0], rtol=1e-3, atol=0)
+
+    x = torch.randn(3, 8)
+    y, residual = TEFusedResidualRMSNorm(8)(x)
+    torch.testing.assert_close((y, residual), (torch.rms_norm(x, [8], eps=1e-5), x))

@@ -27,6 +27,7 @@ def train_megatron(folder):
             recipe, True, 2, folder / "saved" if recipe == "delayed" else None
         )
         assert losses == pytest.approx(want, rel=0.01), recipe
+    megatron_gpt.check_operations()
     megatron_gpt.divide(context_parallel_size=2)
     assert megatron_gpt.train("delayed", False, 3) == pytest.approx(dense[:3], rel=0.002)
 

@@ -3,6 +3,7 @@
 import parallel_amaxes
 import parallel_data
 import parallel_layers
+import parallel_ops
 import pytest
 import torch.distributed as dist
 from ranks import on_ranks
@@ -24,6 +25,7 @@ def on_each_rank(folder):
     parallel_amaxes.check_amaxes(dist.group.WORLD)
     for group in first_pair:
         parallel_layers.check_compiled_layer(group)
+        parallel_ops.check_operations(group)
 
 
 def test_several_ranks_equal_one(tmp_path):
