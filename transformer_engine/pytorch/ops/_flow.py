@@ -112,23 +112,21 @@ class Flow:
 def _run_chain(
     pieces: tuple[str, ...], dtype: torch.dtype, tensors: Sequence[Any], linears: Sequence[Any]
 ) -> Tensor:
-    x, frame, trackers = tensors[0], region.OFF, []
-    if linears and region.in_backward():
-        frame, firsts = region.local.thread.frame, [op._scaler.log.find() for op in linears]
-        if firsts[0] is not None and not frame.recomputes:
-            frame = firsts[0].frame
-        trackers = [op._scaler.repeat(frame, x.device, first) for op, first in zip(linears, firsts)]
-    elif linears:
-        frame = region.local.thread.frame
-        for op in linears:
-            trackers.append(op._scaler.first_pass(frame, x, op.training))
-            op._scaler.enabled, op._scaler.calibrating = frame.enabled, frame.calibrating
-
+    x, frame = tensors[0], region.local.thread.frame if linears else region.OFF
+    firsts = [op._scaler.log.find() for op in linears] if region.in_backward() else []
+    if firsts and firsts[0] is not None and not frame.recomputes:
+        frame = firsts[0].frame
     mode = Mode(frame.policy, frame.enabled, False, dtype, True)
     plan = joined(x.shape[-1], pieces).plan(mode, tensors)
-    shares = frame.group is not None and not region.in_backward()
-    if shares and (plan.backward_steps or region.in_function_forward()):
-        frame.region.differentiated.add(frame.group)
+
+    if firsts:
+        trackers = [op._scaler.repeat(frame, x.device, first) for op, first in zip(linears, firsts)]
+    else:
+        trackers = [op._scaler.first_pass(frame, x, op.training) for op in linears]
+        for op in linears:
+            op._scaler.enabled, op._scaler.calibrating = frame.enabled, frame.calibrating
+        if frame.group is not None and (plan.backward_steps or region.in_function_forward()):
+            frame.region.differentiated.add(frame.group)
     call = Call(plan, ops_for(x), joined_tracker(trackers))
     if linears and linears[0]._into_main_grad:
         call.main_grads = MainGrads.of(plan.gemms, tensors, accumulate=True)

@@ -48,7 +48,7 @@ def items_of(modules: Iterable[Any], x: Any, options: Sequence[Options] | None) 
             continue
         module._prepare(x)
         if module.is_fused_op:
-            items.extend(items_of(module.basic_ops, x, None))
+            items.extend(items_of(module._parts(), x, None))
         else:
             items.append((module, own, True))
     return items
@@ -96,8 +96,9 @@ def _taken(extras: list[Tensor], op: Any) -> list[Tensor]:
 def _run_item(item: Item, flow: Flow, extras: list[Tensor]) -> None:
     module, options, fusible = item
     if fusible and module._is_built_in:
-        module._refuse(options)
-        module._extend(flow, *_taken(extras, module))
+        if options:
+            module._refuse(options)
+        module._extend(flow, *(_taken(extras, module) if extras else ()))
     elif fusible:
         run_span(fuser.span_of(module), flow, [_taken(extras, module)], [options])
     elif _is_operation(module):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -69,8 +69,8 @@ class Linear(FusedOperation):
         self._follow_owners()
         self.register_load_state_dict_post_hook(Linear._follow_owners)  # for `assign=True`
 
-    def _owners(self) -> list[tuple[str, Any]]:
-        return list(zip(self._names, self.basic_ops))
+    def _owners(self) -> Iterable[tuple[str, Any]]:
+        return zip(self._names, self._parts())
 
     def _follow_owners(self, *_: Any) -> None:
         for name, op in self._owners():
@@ -86,11 +86,11 @@ class Linear(FusedOperation):
 
     def _prepare(self, x: Any) -> None:
         for name, op in self._owners():
-            own = getattr(self, name)
+            own = self._tensor(name)
             if own.is_meta:
                 op._prepare(x)
                 self._parameters[name] = getattr(op, name)
-            elif own is not getattr(op, name):
+            elif own is not op._tensor(name):
                 raise RuntimeError(
                     f"The {name} of a Linear is no longer that of its {type(op).__name__}. Assign "
                     "a parameter to the Linear itself. To parametrize one, use a BasicLinear."

@@ -47,6 +47,10 @@ class FusibleOperation(torch.nn.Module, metaclass=abc.ABCMeta):
     def is_fused_op(self) -> bool:
         """Whether it stands for its `basic_ops`."""
 
+    def _tensor(self, name: str) -> Any:
+        own = self._parameters.get(name)  # quicker than the attribute, where it is there
+        return getattr(self, name) if own is None else own
+
     def _prepare(self, x: Any) -> None:
         """Get the parameters ready for a call that begins with `x`."""
 
@@ -162,6 +166,11 @@ class FusedOperation(FusibleOperation):
     def is_fused_op(self) -> bool:
         return True
 
+    def _parts(self) -> Iterable[Any]:
+        """`basic_ops`, in a fraction of the host time."""
+        parts: Any = self._modules["basic_ops"]
+        return parts._modules.values()
+
     @property
     def num_extra_inputs(self) -> int:
         return sum(op.num_extra_inputs for op in self.basic_ops)
@@ -179,5 +188,5 @@ class FusedOperation(FusibleOperation):
                 f"expected {len(self.basic_ops)}."
             )
         self._prepare(input)
-        items = _pipeline.items_of(self.basic_ops, input, basic_op_kwargs)
+        items = _pipeline.items_of(self._parts(), input, basic_op_kwargs)
         return _pipeline.run(self, items, input, extra_inputs)

@@ -48,7 +48,7 @@ class Bias(WithParameters):
         self._chain = piece_of(plumbing.Bias(""))
 
     def _extend(self, flow: Flow, *extra_inputs: Tensor) -> None:
-        shape, bias = flow.inspect(self, self.local_size), self.bias
+        shape, bias = flow.inspect(self, self.local_size), self._tensor("bias")
         if not flow.gemm_takes_bias(bias):
             flow.add(self._chain, (bias,), shape, flow.dtype)
 

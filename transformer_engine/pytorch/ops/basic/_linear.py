@@ -102,7 +102,7 @@ class BasicLinear(WithParameters, GemmModule):
         return not (self._into_main_grad or hasattr(self.weight, "_operand"))
 
     def _extend(self, flow: Flow, *extra_inputs: Tensor) -> None:
-        self._multiply(flow, self.weight)
+        self._multiply(flow, self._tensor("weight"))
 
     def _multiply(self, flow: Flow, weight: Tensor) -> None:
         shape, stage = flow.inspect(self, self.local_in_features), self._collective

@@ -53,7 +53,9 @@ class _Norm(WithParameters):
         self._specs = self._new_specs()
 
     def _extend(self, flow: Flow, *extra_inputs: Tensor) -> None:
-        self._normalize(flow, self.weight, self.bias if self._CENTERED else None)
+        self._normalize(
+            flow, self._tensor("weight"), self._tensor("bias") if self._CENTERED else None
+        )
 
     def _normalize(self, flow: Flow, weight: Tensor, bias: Any = None) -> None:
         sizes = self.normalized_shape
