@@ -1,6 +1,8 @@
 """Users' own operations and fusions."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -238,3 +240,12 @@ def test_mistakes_are_named():
     ops.register_forward_fusion(lambda listed, recipe: listed[::-1])
     with pytest.raises(RuntimeError, match="same operations in the same order"):
         ops.Sequential(ops.ReLU(), ops.GELU())(x)
+
+
+def test_the_manuals_examples():
+    page, names = (Path(__file__).parents[1] / "docs" / "ops.md").read_text(), {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert all(p.grad.any() for p in names["mlp"].parameters())
+    x, y = names["x"], names["scaled"]
+    assert y.grad_fn.name() == "_NodeBackward" and error(y, 2 * x.sin() + x) < 1e-6
+    assert error(torch.autograd.grad(y.sum(), x)[0], 2 * x.cos() + 1) < 1e-6
