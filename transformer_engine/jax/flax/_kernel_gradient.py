@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax.typing import Dtype
-from jax._src.ad_util import add_jaxvals_p
 
 from ._parameters import is_differentiated
 
@@ -43,6 +42,8 @@ def _promote_in_sums_of_gradients() -> None:
     No rule of ours can see that other use, so JAX's sum has to take the two dtypes. This changes
     only calls that would fail an assertion.
     """
+    from jax._src.ad_util import add_jaxvals_p  # private, so the package must import without it
+
     bind = add_jaxvals_p.bind
 
     def promoting(*terms: Any, **parameters: Any) -> Any:
