@@ -35,6 +35,9 @@ class RoutingMapFormat(IntEnum):
     BITMAP_U8 = 1  # uint8 [..., ceil(experts / 8)], with the first expert in the lowest bit
 
 
+_FORMATS = ("bytemap", "bitmap_u8", *RoutingMapFormat)  # PyTorch 2.11 cannot trace this unpacking
+
+
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, bias: Any, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -84,7 +87,7 @@ def _check_router(logits: Tensor, topk: int, score_function: str, format: Any) -
     if logits.ndim == 0 or topk > logits.shape[-1]:
         raise ValueError(f"topk is {topk}, but logits has shape {list(logits.shape)}.")
     check_choice("score_function", score_function, SCORES)
-    check_choice("routing_map_format", format, ("bytemap", "bitmap_u8", *RoutingMapFormat))
+    check_choice("routing_map_format", format, _FORMATS)
 
 
 def _in_format(chosen: Tensor, format: Any) -> Tensor:
