@@ -301,6 +301,16 @@ def check_special_cases(group, types):
         assert torch.equal(module(q, k, v), te.DotProductAttention(4, 16)(q, k, v))
 
 
+def check_compiled(group, types):
+    q, k, v = _operands(group)
+    for comm_type, cp_group in types.items():
+        module = te.DotProductAttention(4, 16, cp_group=cp_group, cp_comm_type=comm_type)
+        torch.compiler.reset()
+        outputs = [each(q, k, v) for each in (torch.compile(module, backend="aot_eager"), module)]
+        both = [(y, *torch.autograd.grad(y, (q, k, v), y.detach())) for y in outputs]
+        torch.testing.assert_close(*both, rtol=1e-3, atol=1e-4)
+
+
 def check_ring_keeps_only_its_own_keys(group):
     saved, operands = [], _operands(group, 64)
     for comm_type in ("p2p", "all_gather"):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch.distributed as dist
-from parallel_context import check_context, check_mixes, ways
+from parallel_context import check_compiled, check_context, check_mixes, ways
 from ranks import on_ranks
 from triton_attention import DEVICE
 
@@ -18,6 +18,7 @@ def on_each_rank(folder):
     pair, _ = dist.new_subgroups(2)
     if dist.get_rank() < 2:
         check_mixes(pair, ways(pair), range(MIXES // 2))
+        check_compiled(pair, {"p2p": pair, "a2a": pair})
 
 
 def test_several_ranks_equal_one(tmp_path):
