@@ -48,7 +48,7 @@ def test_more_tensors_than_one_launch_takes(kernels):
     ops, zeros = ops_for(torch.empty(0, device=kernels)), (0,) * 32
     casts = [cast_operands(torch.randn(1 + 7 * i, 140 - 5 * i)) for i in range(27)]
     check(ops, OPS["quantize_many"], casts, kernels, zeros)
-    updates = [[torch.rand(2, 1), torch.ones(1), 448.0, 0, False] for _ in range(170)]
+    updates = [[torch.rand(2, n), torch.ones(n), 448.0, 0, False] for n in [1, 3] * 85]
     check(ops, OPS["update_scales"], updates, kernels, zeros)
 
 
