@@ -58,6 +58,19 @@ def test_a_write_through_data_is_kept(quantizer, any_backend):
     assert (q == 0).all()
 
 
+def test_assigned_data_replaces_the_values_the_dtype_and_the_device(quantizer, any_backend):
+    q = quantizer(torch.randn(6, 40, device=any_backend))
+    for x in (torch.randn(3, 50, device=any_backend), torch.randn(6, 40).bfloat16()):
+        q.data = x
+        assert (q.shape, q.dtype, q.device) == (x.shape, x.dtype, x.device)
+        assert q._rowwise_data.device == x.device and 1e-3 < error(q.dequantize(), x) < 0.06
+    with pytest.raises(TypeError, match="data"):
+        q.data = torch.ones(6, 40, dtype=torch.int32)
+    assert q.dequantize().dtype == x.dtype and error(q.dequantize(), x) < 0.06
+    q.data = other = quantizer(torch.randn(6, 40, device=any_backend))
+    assert torch.equal(q.dequantize(), other.dequantize())
+
+
 def test_updates_in_place_unless_told_not_to(quantizer, any_backend):
     x, flag = torch.randn(6, 40, device=any_backend), torch.ones(1, device=any_backend)
     q = quantizer(x)

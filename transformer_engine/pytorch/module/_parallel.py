@@ -77,7 +77,7 @@ class ParallelModule(GemmModule):
         self._cached_weights = (None, None)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        """A quantized weight that is moved or cast comes back plain, and is quantized again."""
+        """A quantized weight that PyTorch has replaced by a plain one is quantized again."""
         super()._apply(*arguments, **options)
         weights = (getattr(self, name) for name, spec in self._specs.items() if spec.random)
         if self._weight_format and any(type(weight) is torch.nn.Parameter for weight in weights):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._checks import check_choice
+from .._checks import check_choice, check_tensor
 from .._core.operand import Operand
 from ._shard import WeightShard
 from ._storage import FORMS, QuantizedTensorStorage
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ._quantizer import Quantizer
 
 _aten = torch.ops.aten
+_DATA: Any = Tensor.data
 
 
 def _mapped(operand: Operand, function: Callable[[Tensor], Tensor]) -> Operand:
@@ -82,6 +83,28 @@ class QuantizedTensor(Tensor):
     def quantize_(self, tensor: Tensor) -> QuantizedTensor:
         """Replace the values with those of `tensor`, of the same shape."""
         return (self._quantizer or self._default_quantizer()).update_quantized(tensor, self)
+
+    @property
+    def data(self) -> Tensor:
+        """Assigned values are quantized on their own device. That is how a module moves."""
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        from ._edges import quantizer_for  # which needs this class
+
+        if not isinstance(values, type(self)):
+            check_tensor("data", values)
+            old, quantizer = self._operand, self._quantizer
+            if quantizer is None or values.device != self.device:
+                cast = old.cast._replace(format=old.cast.format.in_flavour("ocp"))
+                quantizer = quantizer_for(cast, values.device)
+            forms = old.data is not None, old.data_t is not None
+            operand = quantizer._operand_of(values.detach(), *forms)
+            values = self._wrap(operand, values.dtype, quantizer)
+        _DATA.__set__(self, values)
+        self._operand, self._dtype = values._operand, values.dtype
+        self._quantizer = values._quantizer
 
     def __setitem__(self, index: Any, value: Any) -> None:
         values = self.detach().dequantize()
