@@ -102,9 +102,11 @@ def test_an_operation_alone(any_backend, name):
 @pytest.mark.parametrize("name", OPS)
 def test_an_operation_between_linear_layers(device, name):
     make, reference = OPS[name]
-    op, x = make().to(device), torch.randn(3, 5, 9, device=device)
+    op, x = make().to(device), torch.randn(3, 5, 9).to(device)
     width = op(x.new_zeros(3, 5, 24)).shape[-1]
-    model = randomized(ops.Sequential(ops.Linear(9, 24), op, ops.Linear(width, 10))).to(device)
+    model = ops.Sequential(ops.Linear(9, 24), op, ops.Linear(width, 10)).cpu()
+    torch.manual_seed(1)  # the same values on every device
+    model = randomized(model).to(device)
     want = results(model, lambda x: linear(model[2], reference(op, linear(model[0], x))), x)
     assert_near(results(model, model, x), want, 1e-5)
     first, last = as_module(model[0]), as_module(model[2])
@@ -244,13 +246,14 @@ def test_an_activation_keeps_its_input_in_fp8(any_backend, mode):
         last = ops.Linear(12, 8, device=any_backend)
         model = ops.Sequential(ops.SwiGLU(cache_quantized_input=cached), last)
         runs.append(results(model, under(mode)(model), x))
-        kept.append(model(x.requires_grad_()).grad_fn)
+        kept.append(model(x.requires_grad_()))
         runs[-1] += [last.basic_ops[0].get_extra_state()]
     (y, dx, *rest), (want_y, want_dx, *want_rest) = runs
     assert_same_run([y, *rest], [want_y, *want_rest])
     assert 1e-3 < error(dx, want_dx) < 0.1
     wide = [
-        [t.dtype for t in n.saved_tensors if t is not None and t.shape == (7, 24)] for n in kept
+        [t.dtype for t in out.grad_fn.saved_tensors if t is not None and t.shape == (7, 24)]
+        for out in kept
     ]
     assert wide == [[torch.float32], [torch.uint8]]
 

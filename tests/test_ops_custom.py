@@ -160,7 +160,8 @@ def test_a_fusion_shares_its_contexts_with_built_in_passes(device, passes):
     getattr(ops, f"register_{passes}_fusion")(fusion)
     for _ in range(2):
         assert_near(results(model, model, x), want, 1e-5)
-    assert model(x).grad_fn.next_functions[0][0].name() == "_NodeBackward"
+    y = model(x)  # which keeps its nodes alive
+    assert y.grad_fn.next_functions[0][0].name() == "_NodeBackward"
     under("block")(model)(x)
     assert asked == [None, RECIPES["block"]]
 
