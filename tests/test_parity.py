@@ -11,14 +11,8 @@ from parity.results import faults, recorded
 
 from transformer_engine.pytorch.attention import _backends
 
-# The other cases are of features that this library lacks.
-IMPLEMENTED = [
-    name for name in CASES if re.match("(norm|linear|layer|quantize|attention|moe)/", name)
-]
-IMPLEMENTED += [name for name in CASES if re.match("train/(adam|sgd|ops)", name)]
 
-
-@pytest.mark.parametrize("name", IMPLEMENTED)
+@pytest.mark.parametrize("name", CASES)
 def test_case_agrees(name, device):
     case = CASES[name]
     assert faults(name, case.run(device), case.tolerance) == []
