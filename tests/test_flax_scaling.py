@@ -1,5 +1,7 @@
 """Autocast, and the state of delayed scaling under JAX's transformations."""
 
+import copy
+import re
 import subprocess
 import sys
 import threading
@@ -13,7 +15,7 @@ from flax import nnx
 from flax.core import FrozenDict
 from flax_fixtures import assert_close, exact_and_quick, loss_of, variables_of  # noqa: F401
 from jax.sharding import PartitionSpec as P
-from jax_fixtures import RECIPES, cpu_as, cpu_mesh
+from jax_fixtures import BACKENDS, RECIPES, cpu_as, cpu_mesh, running_on
 from parity import error_of
 from parity.flax_kinds import normal
 
@@ -359,3 +361,24 @@ def test_the_package_does_not_import_torch():
     subprocess.run(
         [sys.executable, "-c", f"import sys; sys.path = {sys.path}; {program}"], check=True
     )
+
+
+def _accumulators(given):
+    """Whether each GEMM handler of a step may sum quickly: forward, then the two gradients."""
+    with jax.default_device(jax.devices()[0]), running_on("native"), te.autocast(True, given):
+        variables = jax.eval_shape(DENSE.init, jax.random.key(0), X)
+        step = jax.value_and_grad(lambda v, x: DENSE.apply(v, x).sum(), (0, 1))
+        text = jax.jit(step).lower(variables, X).as_text()
+    return [int(flag) for flag in re.findall(r"\bfast = (\d)", text)]
+
+
+@pytest.mark.skipif("native" not in BACKENDS, reason="this core runs on neither device")
+def test_fp8_sums_are_quick_unless_asked_otherwise(monkeypatch):
+    default = recipe.Float8CurrentScaling()
+    chosen = recipe.Float8CurrentScaling(fp8_gemm_wgrad=recipe.MMParams(True))
+    for given in (DELAYED, default, copy.deepcopy(default)):
+        assert _accumulators(given) == [1, 1, 1]
+    assert _accumulators(chosen) == _accumulators(copy.deepcopy(chosen)) == [1, 1, 0]
+    assert default._policy.fast_accumulation == (True, False, False)  # PyTorch's
+    monkeypatch.setenv("NVTE_FP8_GEMM_HIGH_PRECISION_ACCUMULATION", "1")
+    assert _accumulators(DELAYED) == _accumulators(default) == [0, 0, 0]

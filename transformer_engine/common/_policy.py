@@ -34,6 +34,10 @@ class Policy:
     backward_override: str | None
     fp8_attention: bool
 
+    def accumulating(self, fast: tuple[bool, ...]) -> Policy:
+        rest = self.history, self.backward_override, self.fp8_attention
+        return intern(self.input, self.weight, self.gradient, fast, *rest)
+
 
 BY_KEY: weakref.WeakValueDictionary[str, Policy] = weakref.WeakValueDictionary()
 

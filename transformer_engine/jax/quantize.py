@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from flax.core import FrozenDict, unfreeze
 
-from ..common._checks import check_choice
+from ..common._checks import check_choice, switch
 from ..common._policy import Policy
 from ..common.recipe import DelayedScaling, Recipe
 from ._backend.device import target
@@ -119,7 +119,9 @@ def _policy_of(name: str, recipe: Recipe) -> Policy:
     available, reason = is_fp8_available()
     if not available:
         raise RuntimeError(reason)
-    return recipe._policy
+    exact = switch("NVTE_FP8_GEMM_HIGH_PRECISION_ACCUMULATION", False)
+    fast = (gemm._is_open or not gemm.use_split_accumulator for gemm in recipe._gemms())
+    return recipe._policy.accumulating(tuple(each and not exact for each in fast))
 
 
 @contextmanager

@@ -52,6 +52,7 @@ class MMParams:
     """Options of one GEMM. Without the split accumulator, FP8 sums may be kept less exactly."""
 
     use_split_accumulator: bool = True
+    _is_open = False  # nobody chose it, so JAX may follow its own default
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class QParams:
 
 
 _EXACT, _FAST = MMParams(use_split_accumulator=True), MMParams(use_split_accumulator=False)
+_OPEN = MMParams(use_split_accumulator=True)
+object.__setattr__(_OPEN, "_is_open", True)
 _QUANTIZED = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
 
 
@@ -211,7 +214,7 @@ class DelayedScaling(Recipe):
         return Cast(Scaling.TENSOR, self._format(role))
 
     def _gemms(self) -> tuple[MMParams, MMParams, MMParams]:
-        return _FAST, _EXACT, _EXACT
+        return _FAST, _OPEN, _OPEN
 
     def _history(self) -> History:
         check_size("amax_history_len", self.amax_history_len)
@@ -234,8 +237,8 @@ class Float8CurrentScaling(_MeasuredRecipe):
     use_power_2_scales: bool = os.getenv("NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES") == "1"
     fp8_format: Format = Format.HYBRID
     fp8_gemm_fprop: MMParams = _FAST
-    fp8_gemm_dgrad: MMParams = _EXACT
-    fp8_gemm_wgrad: MMParams = _EXACT
+    fp8_gemm_dgrad: MMParams = _OPEN
+    fp8_gemm_wgrad: MMParams = _OPEN
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = _BACKWARD_OVERRIDE
