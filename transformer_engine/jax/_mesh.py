@@ -36,14 +36,14 @@ def layout(spec: PartitionSpec, shape: Sequence[int]) -> NamedSharding | None:
     size in `shape`, as with the batch of one that `init` is often given.
     """
     mesh = current_mesh()
-    for name in (name for entry in spec for name in _names(entry)):
+    for name in (name for entry in spec for name in names_in(entry)):
         axis_size(name, f"An axis in {spec}")
     spec = _only(spec, {*mesh.axis_names} - {*jax.sharding.get_abstract_mesh().manual_axes})
     entries = [
-        None if size % math.prod(mesh.shape[name] for name in _names(entry)) else entry
+        None if size % math.prod(mesh.shape[name] for name in names_in(entry)) else entry
         for entry, size in zip(spec, shape)
     ]
-    return NamedSharding(mesh, PartitionSpec(*entries)) if any(map(_names, entries)) else None
+    return NamedSharding(mesh, PartitionSpec(*entries)) if any(map(names_in, entries)) else None
 
 
 def constrain(x: jax.Array, spec: PartitionSpec) -> jax.Array:
@@ -54,15 +54,16 @@ def constrain(x: jax.Array, spec: PartitionSpec) -> jax.Array:
     if isinstance(mesh, AbstractMesh) and not isinstance(x, jax.core.Tracer):
         x = jax.jit(jnp.asarray)(x)  # JAX 0.8 cannot constrain an array that is not on the mesh
     if explicit := mesh.abstract_mesh.explicit_axes:
-        closed = (_names(entry) or None for entry in _only(spec, explicit))
+        closed = (names_in(entry) or None for entry in _only(spec, explicit))
         x = jax.sharding.reshard(x, PartitionSpec(*closed))
         spec = _only(spec, mesh.abstract_mesh.auto_axes)
-    if not any(map(_names, spec)):
+    if not any(map(names_in, spec)):
         return x
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
 
-def _names(entry: Any) -> tuple[str, ...]:
+def names_in(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a PartitionSpec."""
     if entry is None or entry is PartitionSpec.UNCONSTRAINED:
         return ()
     return (entry,) if isinstance(entry, str) else entry
@@ -70,6 +71,6 @@ def _names(entry: Any) -> tuple[str, ...]:
 
 def _only(spec: PartitionSpec, axes: Collection[str]) -> PartitionSpec:
     def kept(entry: Any) -> Any:
-        return tuple(name for name in _names(entry) if name in axes) or None
+        return tuple(name for name in names_in(entry) if name in axes) or None
 
-    return PartitionSpec(*(kept(entry) if _names(entry) else entry for entry in spec))
+    return PartitionSpec(*(kept(entry) if names_in(entry) else entry for entry in spec))

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from .._mesh import names_in
+
 Spec = tuple[Any, ...]  # an entry for each axis
 
 
@@ -15,14 +17,10 @@ def spec_of(x: Any) -> Spec:
     return (*jax.typeof(x).sharding.spec, *[None] * x.ndim)[: x.ndim]
 
 
-def _names(entry: Any) -> tuple[str, ...]:
-    return (entry,) if isinstance(entry, str) else entry or ()
-
-
 def joined(leading: Spec, features: Spec) -> Spec:
     """For a product. A mesh axis that both have stays with the rows, as under FSDP."""
-    taken = {name for entry in leading for name in _names(entry)}
-    return (*leading, *(tuple(n for n in _names(e) if n not in taken) or None for e in features))
+    taken = {name for entry in leading for name in names_in(entry)}
+    return (*leading, *(tuple(n for n in names_in(e) if n not in taken) or None for e in features))
 
 
 def automatic(sharding: NamedSharding, entries: Sequence[Any]) -> NamedSharding:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,15 @@ from .dispatch import ops_on
 LIBRARY = torch.library.Library("transformer_engine", "FRAGMENT")
 
 
-def _schema(op: Op) -> str:
+def register(name: str, parameters: str, function: Callable[..., None]) -> Any:
+    """Define an op that writes to its operands and returns nothing."""
+    LIBRARY.define(f"{name}({parameters}) -> ()")
+    LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, lambda *operands: None, "Meta")
+    return getattr(torch.ops.transformer_engine, name).default
+
+
+def _parameters(op: Op) -> str:
     parts = []
     for i, operand in enumerate(op.operands):
         if isinstance(operand, Tensor):
@@ -24,7 +33,7 @@ def _schema(op: Op) -> str:
             kind = "int" if issubclass(operand.type, int) else "float"
             kind = "bool" if operand.type is bool else kind
         parts.append(f"{kind} {operand.name}")
-    return f"{op.name}({', '.join(parts)}) -> ()"
+    return ", ".join(parts)
 
 
 def _run(op: Op, *operands: Any) -> None:
@@ -32,14 +41,11 @@ def _run(op: Op, *operands: Any) -> None:
     function(*([v] if op.batched and isinstance(v, torch.Tensor) else v for v in operands))
 
 
-def _register(op: Op) -> Any:
+def _traced(op: Op) -> Any:
     """A batch becomes one call for each item: a schema has no optional lists to write to."""
-    LIBRARY.define(_schema(op))
-    LIBRARY.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
-    LIBRARY.impl(op.name, lambda *operands: None, "Meta")
-    overload = getattr(torch.ops.transformer_engine, op.name).default
+    overload = register(op.name, _parameters(op), functools.partial(_run, op))
     return functools.partial(one_by_one, overload) if op.batched else overload
 
 
 ops = types.ModuleType(f"{__name__}.ops")
-vars(ops).update({name: _register(op) for name, op in ALL_OPS.items()})
+vars(ops).update({name: _traced(op) for name, op in ALL_OPS.items()})

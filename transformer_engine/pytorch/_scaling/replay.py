@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .region import Frame, in_function_forward
+from .region import Frame, in_backward, in_function_forward
 
 _MOST_PASSES = 256  # forward passes that may wait for their backward pass
 _MOST_CALLS = 4096  # in one pass; further ones begin another
@@ -83,6 +83,15 @@ class CallLog:
         # A checkpoint inside a reentrant one makes its nodes during the backward pass, perhaps on
         # another thread with numbers of its own. Its calls are kept apart until that pass ends.
         self._nested: dict[int, list[_Call]] = {}
+
+    def frame_for(self, frame: Frame) -> Frame:
+        """For a caller without scales: `frame`, or in a recomputation that of the first pass."""
+        if in_backward():
+            first = self.find()
+            return frame if first is None or frame.recomputes else first.frame
+        if may_be_repeated():
+            self.record(frame, None, False)
+        return frame
 
     def record(self, frame: Frame, scale: Any, in_graph: bool) -> None:
         """`in_graph`: the call is part of a compiled function that has a backward pass."""

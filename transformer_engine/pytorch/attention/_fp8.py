@@ -43,12 +43,7 @@ class Switch:
             if not _asks_for_fp8(frame):
                 return False
             self._log = replay.CallLog()
-        if region.in_backward():
-            earlier = self._log.find()
-            frame = frame if earlier is None or frame.recomputes else earlier.frame
-        elif replay.may_be_repeated():
-            self._log.record(frame, None, False)
-        return _asks_for_fp8(frame)
+        return _asks_for_fp8(self._log.frame_for(frame))
 
 
 def _asks_for_fp8(frame: region.Frame) -> bool:

@@ -77,12 +77,8 @@ class ParallelModule(GemmModule):
         self._cached_weights = (None, None)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        """A quantized weight that PyTorch has replaced by a plain one is quantized again."""
         super()._apply(*arguments, **options)
-        weights = (getattr(self, name) for name, spec in self._specs.items() if spec.random)
-        if self._weight_format and any(type(weight) is torch.nn.Parameter for weight in weights):
-            again = self._weight_format._replace(keeps_initial_values=False)
-            _parameters.initialize(self, self._specs, True, weight_format=again)
+        _parameters.quantize_again(self, self._specs, self._weight_format)
         return self
 
     def _fork_rng(self) -> Any:

@@ -100,3 +100,13 @@ def initialize(
             parameter.partition_dim = spec.partition_dim
         if spec.sequence_parallel is not None:
             parameter.sequence_parallel = spec.sequence_parallel
+
+
+def quantize_again(
+    module: torch.nn.Module, specs: dict[str, Spec], weight_format: WeightFormat | None
+) -> None:
+    """After a move, in which PyTorch may have replaced a quantized weight by a plain one."""
+    weights = (getattr(module, name) for name, spec in specs.items() if spec.random)
+    if weight_format and any(type(weight) is torch.nn.Parameter for weight in weights):
+        again = weight_format._replace(keeps_initial_values=False)
+        initialize(module, specs, defer=True, weight_format=again)

@@ -17,10 +17,4 @@ class Memory:
 
     def frame(self) -> region.Frame:
         """The autocast that this call follows. A recomputation gets that of its first pass."""
-        frame = region.local.thread.frame
-        if region.in_backward():
-            first = self._log.find()
-            return frame if first is None or frame.recomputes else first.frame
-        if replay.may_be_repeated():
-            self._log.record(frame, None, False)
-        return frame
+        return self._log.frame_for(region.local.thread.frame)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..library import LIBRARY
+from ..library import register
 from ..memory import PLAIN_TYPES
 
 FEW_QUERIES = 16  # in each sequence, as in decoding
@@ -107,16 +107,11 @@ def _run(name: str, *operands: Any) -> None:
     _launcher().run(name, operands)
 
 
-def _register(name: str, schema: str) -> Any:
-    LIBRARY.define(f"flash_{name}({schema}) -> ()")
-    LIBRARY.impl(f"flash_{name}", functools.partial(_run, name), "CompositeExplicitAutograd")
-    LIBRARY.impl(f"flash_{name}", lambda *operands: None, "Meta")
-    return getattr(torch.ops.transformer_engine, f"flash_{name}").default
-
-
-_traced = types.ModuleType(f"{__name__}.traced")
-vars(_traced).update({name: _register(name, schema) for name, schema in _SCHEMAS.items()})
 _direct = types.SimpleNamespace(**{name: functools.partial(_run, name) for name in _SCHEMAS})
+_traced = types.ModuleType(f"{__name__}.traced")
+vars(_traced).update(
+    {name: register(f"flash_{name}", _SCHEMAS[name], run) for name, run in vars(_direct).items()}
+)
 
 
 def flash_ops(tensor: Tensor) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import importlib
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from ....common._formats import Scaling
 from ..dispatch import ops_on
-from ..library import LIBRARY
+from ..library import register
 from ..memory import PLAIN_TYPES
 from . import reference
 
@@ -84,17 +83,12 @@ def _run(name: str, *operands: Any) -> None:
         getattr(reference, name)(*operands)
 
 
-def _register(name: str, function: Callable[..., None]) -> Any:
-    LIBRARY.define(f"moe_{name}({_SCHEMAS[name]}) -> ()")
-    LIBRARY.impl(f"moe_{name}", function, "CompositeExplicitAutograd")
-    LIBRARY.impl(f"moe_{name}", lambda *operands: None, "Meta")
-    return getattr(torch.ops.transformer_engine, f"moe_{name}").default
-
-
 _direct = types.SimpleNamespace(**{name: functools.partial(_run, name) for name in _SCHEMAS})
 _direct.quantize_stack = _quantize_stack
 _traced = types.ModuleType(f"{__name__}.traced")
-vars(_traced).update({name: _register(name, run) for name, run in vars(_direct).items()})
+vars(_traced).update(
+    {name: register(f"moe_{name}", _SCHEMAS[name], run) for name, run in vars(_direct).items()}
+)
 
 
 def moe_ops(tensor: Tensor) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._backend.device import Device
 from ..._checks import check_size, divide
 from ...module._base import GemmModule
-from ...module._parameters import Spec
+from ...module._parameters import Spec, quantize_again
 from ...tensor import _model_init
 from .._flow import Flow
 from .._joining import piece_of
@@ -92,10 +92,7 @@ class BasicLinear(WithParameters, GemmModule):
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         super()._apply(*arguments, **options)
-        if self._weight_format and type(self.weight) is torch.nn.Parameter:  # a move left it plain
-            again = self._weight_format._replace(keeps_initial_values=False)
-            self.weight = again.parameter(self.weight, self.weight.requires_grad)
-            self._initialize(self._specs, defer=True)
+        quantize_again(self, self._specs, self._weight_format)
         return self
 
     def _is_traceable(self) -> bool:
