@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,10 @@ class Plan(NamedTuple):
     workspace_bytes: int
 
 
+# Each may stand another plan in for that of an eager call, given the call's `owners`.
+observers: tuple[Callable[[Plan, Sequence[Any]], Plan], ...] = ()
+
+
 class Mode(NamedTuple):
     """What a module decides about a call. The rest of a Setting follows from the tensors."""
 
@@ -54,8 +58,9 @@ class Chain:
     def __reduce__(self) -> tuple[Any, ...]:
         return chain_of, (self.width, *self.stages)
 
-    def plan(self, mode: Mode, tensors: Sequence[Any]) -> Plan:
-        """`tensors` are the input, then each stage's parameters."""
+    def plan(self, mode: Mode, tensors: Sequence[Any], owners: Sequence[Any] = ()) -> Plan:
+        """`tensors` are the input, then each stage's parameters. `owners` are the module of each
+        GEMM, or the one that has them all."""
         # Of the input and any residual, the leading dimensions do not matter.
         shape = tensors[0].shape
         key: Any = [mode, torch.is_grad_enabled(), shape and shape[-1]]
@@ -69,6 +74,8 @@ class Chain:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = self.new_plan(mode, tensors)
+        for observer in observers:
+            plan = observer(plan, owners)
         return plan
 
     def new_plan(self, mode: Mode, tensors: Sequence[Any]) -> Plan:
