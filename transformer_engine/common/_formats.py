@@ -55,6 +55,18 @@ class Cast(NamedTuple):
     epsilon: float = 0.0  # the least amax that a scale is computed from
 
 
+class Fp4Cast(NamedTuple):
+    """How one tensor is rounded to NVFP4."""
+
+    square: bool = False  # 16 x 16 values share a scale, not 1 x 16
+    stochastic: bool = False
+    hadamard: bool = False  # the column-wise form is of transformed values
+    random_signs: bool = True  # in that transform
+    by_row: bool = False  # each row has a float32 scale of its own
+    four_or_six: str | None = None  # "MAE" or "MSE" chooses what a block's amax becomes
+    largest_scale: int = 448  # of a block
+
+
 PLAIN = Cast(Scaling.NONE)
 MX_ONE = 127  # the E8M0 byte of a scale of 1
 
