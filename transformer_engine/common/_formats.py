@@ -65,6 +65,7 @@ class Fp4Cast(NamedTuple):
     by_row: bool = False  # each row has a float32 scale of its own
     four_or_six: str | None = None  # "MAE" or "MSE" chooses what a block's amax becomes
     largest_scale: int = 448  # of a block
+    amax_after_transform: bool = True
 
 
 PLAIN = Cast(Scaling.NONE)

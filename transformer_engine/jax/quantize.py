@@ -114,6 +114,8 @@ def _check_recipe(name: str, recipe: object) -> None:
 def _policy_of(name: str, recipe: Recipe) -> Policy:
     """The policy of the argument `name`, if it can run here."""
     _check_recipe(name, recipe)
+    if not recipe._policy.is_uniform:
+        raise NotImplementedError(f"{name} is a {type(recipe).__name__}, which only PyTorch runs.")
     if recipe._policy.fp8_attention:
         raise NotImplementedError(f"{name} sets fp8_dpa or fp8_mha, but JAX attention has no FP8.")
     available, reason = is_fp8_available()

@@ -2,6 +2,7 @@
 
 from . import ops, optimizers
 from ._backend.report import backends_used
+from ._scaling.custom import DelayedScalingRequest, QuantizerRequest, QuantizerRole
 from .attention import (
     DotProductAttention,
     InferenceParams,
@@ -64,6 +65,7 @@ __all__ = [
     "CPLoadBalancingStrategy",
     "CudaRNGStatesTracker",
     "DType",
+    "DelayedScalingRequest",
     "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8BlockwiseQTensor",
@@ -87,6 +89,8 @@ __all__ = [
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "Quantizer",
+    "QuantizerRequest",
+    "QuantizerRole",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",

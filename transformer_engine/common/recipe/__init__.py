@@ -9,10 +9,11 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from .._checks import check_choice, check_size
-from .._formats import Cast, Fp8, Scaling
-from .._policy import History, Policy, intern
+from .._formats import PLAIN, Cast, Fp4Cast, Fp8, Scaling
+from .._policy import Factory, History, Policy, intern
 
 __all__ = [
+    "CustomRecipe",
     "DelayedScaling",
     "Float8BlockScaling",
     "Float8CurrentScaling",
@@ -70,6 +71,7 @@ _EXACT, _FAST = MMParams(use_split_accumulator=True), MMParams(use_split_accumul
 _OPEN = MMParams(use_split_accumulator=True)
 object.__setattr__(_OPEN, "_is_open", True)
 _QUANTIZED = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
+_FP4_QUANTIZED = ("fp4_quant_fwd_inp", "fp4_quant_fwd_weight", "fp4_quant_bwd_grad")
 
 
 class Recipe:
@@ -107,8 +109,7 @@ class Recipe:
 
     @classmethod
     def custom(cls) -> bool:
-        """False: no recipe here takes a quantizer factory."""
-        return False
+        return issubclass(cls, CustomRecipe)
 
     def __post_init__(self) -> None:
         check_choice("fp8_format", self.fp8_format, (Format.E4M3, Format.HYBRID))
@@ -117,8 +118,8 @@ class Recipe:
         casts = (self._cast(role) for role in range(3))
         fast = tuple(not gemm.use_split_accumulator for gemm in self._gemms())
         attention = bool(self.fp8_dpa or self.fp8_mha)
-        policy = intern(*casts, fast, self._history(), self.backward_override, attention)
-        self.__dict__["_policy"] = policy
+        rest = (self._history(), self.backward_override, attention, *self._beyond_fp8())
+        self.__dict__["_policy"] = intern(*casts, fast, *rest)
 
     def __setattr__(self, name: str, value: object) -> None:
         if "_policy" not in self.__dict__:
@@ -146,6 +147,10 @@ class Recipe:
 
     def _history(self) -> History | None:
         return None
+
+    def _beyond_fp8(self) -> tuple[Any, ...]:
+        """The optional fields of its policy."""
+        return ()
 
 
 class _MeasuredRecipe(Recipe):
@@ -299,13 +304,27 @@ class MXFP8BlockScaling(Recipe):
         return Cast(Scaling.MX_2D if square else Scaling.MX_1D, self._format(role))
 
 
+_SCOPES = {"none": (), "activations": (0,), "weights": (1,), "all": (0, 1)}
+
+
 @dataclass
 class NVFP4BlockScaling(Recipe):
-    """NVIDIA's 4-bit recipe. It cannot run here, but MaxText looks it up whichever it uses."""
+    """4-bit values, with an E4M3 scale for each 16 and a float32 one for the tensor. PyTorch only.
 
-    disable_rht: bool = False
-    disable_stochastic_rounding: bool = False
-    disable_2d_quantization: bool = False
+    The results are exact on every device, but it is slower than bfloat16: no FP4 GEMM is used.
+
+    Weights are scaled by 16 x 16 blocks, gradients are rounded stochastically, and the factors of
+    the weight's gradient take a random Hadamard transform; `disable_*` turn these off. So does a
+    `QParams` assigned to `fp4_quant_fwd_inp`, `fp4_quant_fwd_weight` or `fp4_quant_bwd_grad`.
+    `row_scaled_activation` gives each row of an input a float32 scale. In the tensors that
+    `nvfp4_4over6` names ("weights", "activations", "all"), a block's amax becomes 4 or 6, whichever
+    has the smaller `nvfp4_4over6_err_mode`; `nvfp4_4over6_e4m3_use_256` says in which of those the
+    scales leave room for that.
+    """
+
+    disable_rht: bool = os.getenv("NVTE_NVFP4_DISABLE_RHT") == "1"
+    disable_stochastic_rounding: bool = os.getenv("NVTE_NVFP4_DISABLE_STOCHASTIC_ROUNDING") == "1"
+    disable_2d_quantization: bool = os.getenv("NVTE_NVFP4_DISABLE_2D_QUANTIZATION") == "1"
     row_scaled_activation: bool = False
     nvfp4_4over6: str = "none"
     nvfp4_4over6_e4m3_use_256: str = "all"
@@ -316,12 +335,69 @@ class NVFP4BlockScaling(Recipe):
     fp8_mha: bool = False
     backward_override: str | None = _BACKWARD_OVERRIDE
 
-    def __post_init__(self) -> None:
-        """There is no policy to make."""
+    def __getattr__(self, name: str) -> QParams:
+        if name not in _FP4_QUANTIZED:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        role = _FP4_QUANTIZED.index(name)
+        return QParams(
+            random_hadamard_transform=role != 1 and not self.disable_rht,
+            stochastic_rounding=role == 2 and not self.disable_stochastic_rounding,
+            fp4_2d_quantization=role == 1 and not self.disable_2d_quantization,
+        )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+    def _cast(self, role: int) -> Cast:
+        return PLAIN
 
-    @property
-    def _policy(self) -> Policy:  # type: ignore[override]
-        raise NotImplementedError("NVFP4BlockScaling cannot run here. Use MXFP8BlockScaling.")
+    def _fp4_cast(self, role: int) -> Fp4Cast:
+        name = _FP4_QUANTIZED[role]
+        params = getattr(self, name)
+        if not isinstance(params, QParams) or params.power_2_scale or params.amax_epsilon:
+            raise ValueError(f"{name} is {params!r}, expected QParams with only FP4 options.")
+        by_row = role == 0 and bool(self.row_scaled_activation)
+        if by_row and params.fp4_2d_quantization:
+            raise ValueError(f"row_scaled_activation is set, but {name} has 16 x 16 blocks.")
+        chooses = role in _SCOPES[self.nvfp4_4over6]
+        return Fp4Cast(
+            square=bool(params.fp4_2d_quantization),
+            stochastic=bool(params.stochastic_rounding),
+            hadamard=bool(params.random_hadamard_transform),
+            by_row=by_row,
+            four_or_six=self.nvfp4_4over6_err_mode if chooses else None,
+            largest_scale=256
+            if chooses and role in _SCOPES[self.nvfp4_4over6_e4m3_use_256]
+            else 448,
+        )
+
+    def _beyond_fp8(self) -> tuple[Any, ...]:
+        check_choice("fp4_format", self.fp4_format, (Format.E2M1,))
+        check_choice("fp8_format", self.fp8_format, (Format.E4M3,))
+        check_choice("nvfp4_4over6", self.nvfp4_4over6, _SCOPES)
+        check_choice("nvfp4_4over6_e4m3_use_256", self.nvfp4_4over6_e4m3_use_256, _SCOPES)
+        check_choice("nvfp4_4over6_err_mode", self.nvfp4_4over6_err_mode, ("MAE", "MSE"))
+        return (tuple(self._fp4_cast(role) for role in range(3)),)
+
+
+@dataclass
+class CustomRecipe(Recipe):
+    """`qfactory(role)` chooses how each tensor of each linear layer is quantized. PyTorch only.
+
+    It gets a `QuantizerRole`, and returns a `Quantizer` or a `DelayedScalingRequest`. Its answers
+    are kept, so they must depend on the role alone. `quantization_alignment` is the default of
+    `Fp8Padding`. `fp8_format` has no effect; training frameworks read it.
+    """
+
+    qfactory: Callable[..., Any]
+    fp8_format: Format = Format.HYBRID
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = _BACKWARD_OVERRIDE
+    quantization_alignment: int = 128
+
+    def _cast(self, role: int) -> Cast:
+        return PLAIN
+
+    def _beyond_fp8(self) -> tuple[Any, ...]:
+        if not callable(self.qfactory):
+            raise TypeError(f"qfactory is {self.qfactory!r}, expected a function of a role.")
+        check_size("quantization_alignment", self.quantization_alignment)
+        return (), Factory(self.qfactory, self.quantization_alignment)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...common._formats import Cast
+from ...common._formats import Cast, Scaling
 from .matmul import fp8_product, plain_product
 from .operand import AS_IS, Operand, Request, dequantize
 from .run import Run
@@ -71,6 +71,9 @@ class Dense(Stage):
 
     # The two products whose rows are tokens. See overlap.py
     _fp8_product, _plain_product = staticmethod(fp8_product), staticmethod(plain_product)
+    # What else knows how quantized forms are kept. See rounded.py
+    _weight_product, _convert = staticmethod(fp8_product), staticmethod(Run.convert)
+    _dequantize = staticmethod(dequantize)
 
     def parameters(self, width: int) -> Shapes:
         weight, bias = (self.features, width), (self.features,)
@@ -119,6 +122,19 @@ class Dense(Stage):
             watched = setting.dtype == torch.float16
             step.own = step.own._replace(passes_overflow_on=watched)
             step.dy = dy._replace(column_sum=bias_sum or (torch.float32 if watched else None))
+
+    def prepared_weights(self, run: Run, step: Step, parameters: Sequence[Any]) -> Operand:
+        """A weight that is FP8 already is used as it is, if it has the forms that are wanted."""
+        weight, want, fp8 = parameters[0], step.own.weight, step.own.fp8
+        held = getattr(weight, "_operand", None)
+        if held is not None and fp8 and held.data is not None:
+            scalings = {max(cast.scaling, Scaling.CURRENT) for cast in (held.cast, want.cast)}
+            same = len(scalings) == 1 and held.cast.format == want.cast.format
+            aligned = not any(size % want.alignment for size in held.shape)
+            if same and aligned and (scalings == {Scaling.CURRENT} or not want.columnwise):
+                used = Operand(held.shape, None, want.cast, held.data, held.scale_inv)
+                return run.with_transpose(used) if want.columnwise else used
+        return run.convert(as_dtype(weight, weight.dtype if fp8 else step.setting.dtype), want)
 
     def forward(
         self, run: Run, step: Step, x: Operand, parameters: Sequence[Any]
@@ -175,7 +191,7 @@ class Dense(Stage):
             return _marked(self._fp8_product(run, dx, a, b, own.fast[1]), dy, own)
         if own.backward == "dequantized":
             kept = Operand((self.features, step.width), None, own.weight.cast, w, scale)
-            w = dequantize(run.ops, kept, dtype)
+            w = self._dequantize(run.ops, kept, dtype)
         return self._plain_product(run, dx, dy.plain, as_dtype(w, dtype), (False, True))
 
     def _weight_gradient(
@@ -184,13 +200,14 @@ class Dense(Stage):
         own, (x, scale) = step.own, saved[:2]
         if own.backward == "fp8":
             if own.saves_plain_input:
-                late = run.convert(x, step.x._replace(rowwise=False, columnwise=True))
+                late = self._convert(run, x, step.x._replace(rowwise=False, columnwise=True))
                 x, scale = late.data_t, late.scale_inv_t
             a, b = (dy.data_t, dy.scale_inv_t, dy.cast), (x, scale, step.x.cast)
-            return _marked(fp8_product(run, out, a, b, own.fast[2], accumulate=accumulate), dy, own)
+            self._weight_product(run, out, a, b, own.fast[2], accumulate=accumulate)
+            return _marked(out, dy, own)
         if own.backward == "dequantized":
             kept = Operand((*dy.shape[:-1], step.width), None, step.x.cast, x, scale)
-            x = dequantize(run.ops, kept, step.setting.dtype)
+            x = self._dequantize(run.ops, kept, step.setting.dtype)
         return plain_product(run, out, dy.plain, x, (True, True), accumulate=accumulate)
 
     def _accumulate_main_grad(

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...common._formats import Scaling
 from .._backend.memory import PLAIN_TYPES
 from .dense import MainGrads
 from .grouped import GroupedDense
 from .operand import Operand
 from .plan import Plan
 from .postponed import Postponed
+from .rounded import RoundedDense
 from .run import NO_SLOTS, Run
-from .stage import Step, as_dtype
+from .stage import as_dtype
 
 Slots = tuple[Sequence[Any], Sequence[Any]]  # scales and amaxes
+
+_SPECIAL = (GroupedDense, RoundedDense)
 
 
 class Tracker(Protocol):
@@ -44,28 +46,14 @@ class Call:
     postponed: Postponed | None = None
 
 
-def _held_weight(run: Run, step: Step, weight: Any) -> Operand:
-    """A weight that is FP8 already is used as it is, if it has the forms that its GEMMs want."""
-    held, want = getattr(weight, "_operand", None), step.own.weight
-    if held is not None and step.own.fp8 and held.data is not None:
-        scalings = {max(cast.scaling, Scaling.CURRENT) for cast in (held.cast, want.cast)}
-        same = len(scalings) == 1 and held.cast.format == want.cast.format
-        aligned = not any(size % want.alignment for size in held.shape)
-        if same and aligned and (scalings == {Scaling.CURRENT} or not want.columnwise):
-            used = Operand(held.shape, None, want.cast, held.data, held.scale_inv)
-            return run.with_transpose(used) if want.columnwise else used
-    return run.convert(as_dtype(weight, weight.dtype if step.own.fp8 else step.setting.dtype), want)
-
-
 def _prepared_weights(run: Run, plan: Plan, tensors: Sequence[Any]) -> list[Operand]:
-    first = plan.gemms[0]
-    if isinstance(first.stage, GroupedDense):
-        return [first.stage.prepared_weights(run, first, tensors[first.parameters])]
+    """Ordinary weights of ordinary layers are cast in one launch."""
     weights = []
     for step in plan.gemms:
         weight = tensors[step.parameters.start]
-        if type(weight) not in PLAIN_TYPES:
-            return [_held_weight(run, s, tensors[s.parameters.start]) for s in plan.gemms]
+        if type(weight) not in PLAIN_TYPES or isinstance(step.stage, _SPECIAL):
+            each: Any = plan.gemms
+            return [s.stage.prepared_weights(run, s, tensors[s.parameters]) for s in each]
         weights.append(as_dtype(weight, weight.dtype if step.own.fp8 else plan.setting.dtype))
     if len(weights) == 1:
         return [run.convert(weights[0], step.own.weight)]

@@ -19,6 +19,7 @@ from .._backend.device import arch_of
 from .._checks import check_tensor
 from .dense import Dense
 from .stage import Setting, Stage, Step
+from .variants import variant
 
 _MOST_PLANS = 64
 
@@ -53,6 +54,8 @@ class Chain:
     def __init__(self, width: int, stages: tuple[Stage, ...]) -> None:
         self.width, self.stages = width, stages
         self.key = repr((width, stages))  # names the chain inside a compiled graph
+        # Whether each tensor's shape is checked, and so is part of a plan's key.
+        self._checked = [True] + [n not in s.unchecked for s in stages for n in s.parameters(0)]
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,11 +67,12 @@ class Chain:
         # Of the input and any residual, the leading dimensions do not matter.
         shape = tensors[0].shape
         key: Any = [mode, torch.is_grad_enabled(), shape and shape[-1]]
-        for t in tensors:
+        for t, checked in zip(tensors, self._checked):
             if t is None:
                 key += (None,)
             else:
-                key += (t.dtype, t.device, t.requires_grad, (own := t.shape) == shape or own)
+                size = checked and ((own := t.shape) == shape or own)
+                key += (t.dtype, t.device, t.requires_grad, size)
         plan = self._plans.get(key := tuple(key))
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
@@ -86,7 +90,7 @@ class Chain:
                 f"The input has shape {list(x.shape)}, expected a last dimension of {self.width}."
             )
         arch = arch_of(x.device)
-        if mode.enabled and arch.why_no_fp8:
+        if mode.enabled and arch.why_no_fp8 and mode.policy and mode.policy.needs_fp8:
             raise RuntimeError(arch.why_no_fp8)
         setting = Setting(
             mode.policy, mode.enabled, mode.caches_weights, mode.dtype, x.device, arch
@@ -94,7 +98,7 @@ class Chain:
 
         needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors]
         steps, width, first = [], self.width, 1
-        for stage in self.stages:
+        for stage, its_setting in (variant(stage, setting) for stage in self.stages):
             shapes = stage.parameters(width)
             own = slice(first, first + len(shapes))
             for (name, shape), tensor in zip(shapes.items(), tensors[own], strict=True):
@@ -102,7 +106,7 @@ class Chain:
                     _check_parameter(name, tensor, shape, x, mode)
             dtypes = tuple(_grad_dtype(tensor, mode.dtype) for tensor in tensors[own])
             steps.append(
-                Step(stage, setting, own, width, any(needs[:first]), tuple(needs[own]), dtypes)
+                Step(stage, its_setting, own, width, any(needs[:first]), tuple(needs[own]), dtypes)
             )
             steps[-1].differentiated = any(needs[: own.stop])
             stage.plan(steps[-1])

@@ -54,6 +54,7 @@ class Scaler:
         self.recording: ScalingState | None = None  # takes the amaxes of a compiled call under way
         self.enabled = self.calibrating = False  # as in its latest eager call
         self.announced: Any = None  # the recipe of a state that a framework is about to load
+        self.custom: dict[Any, Policy] = {}  # with the quantizers that a custom recipe gave it
         self._serial = serial = registry.add(self)
         self.shapes = shapes  # of the module's parameters, by which ranks tell modules apart
         # A tensor, so that compiled code can find this scaler without being specialized to it.

@@ -16,7 +16,7 @@ from .._core.function import Call, apply_eagerly
 from .._core.operand import Operand
 from .._core.plan import Chain, Mode
 from .._core.postponed import Backlog, Postponed
-from .._scaling import extra_state, region
+from .._scaling import custom, extra_state, region
 from .._scaling.scaler import Scaler
 from ..tensor._edges import Edges
 
@@ -89,6 +89,7 @@ class GemmModule(ChainModule):
     """A module with matrix products, which follow `autocast`."""
 
     _GEMMS = 1
+    name: str | None
     fuse_wgrad_accumulation: bool
     _backlog: Backlog | None = None  # with delay_wgrad_compute
     _weight_format: Any = None  # if it was built under quantized_model_init
@@ -164,6 +165,10 @@ class GemmModule(ChainModule):
         with self._register_load_state_dict_pre_hook(check):
             super()._load_from_state_dict(*arguments)
 
+    def _roles(self) -> tuple[str, tuple[str, ...]]:
+        """What a custom recipe is told: the kind of module, and a name for each GEMM."""
+        return "linear", (self.name or "",)
+
     def _run(
         self, chain: Chain, tensors: Sequence[Any], first: bool | None, edges: Edges | None = None
     ) -> Any:
@@ -188,9 +193,12 @@ class GemmModule(ChainModule):
         earlier = scaler.log.find() if recomputing else None
         if earlier is not None and not frame.recomputes:
             frame = earlier.frame
+        if frame.policy is not None and frame.policy.factory is not None:
+            frame = custom.resolved(frame, scaler, *self._roles())
 
         caches = frame.enabled and first is not None
-        plan = chain.plan(Mode(frame.policy, frame.enabled, caches, *compute_dtype(x)), tensors)
+        mode = Mode(frame.policy, frame.enabled, caches, *compute_dtype(x))
+        plan = chain.plan(mode, tensors, (self,))
         call = Call(plan, ops_for(x))
         if recomputing:
             call.tracker = scaler.repeat(frame, x.device, earlier)

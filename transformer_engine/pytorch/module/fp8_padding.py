@@ -6,11 +6,18 @@ import torch
 from torch import Tensor
 
 from ...common._formats import Scaling, round_up
+from ...common._policy import Policy
 from .. import _splits
 from .._backend.moe.layout import aligned_starts, moved, upload
 from .._checks import check_size
 from .._permutation import Gather, Scatter, checked_values
 from .._scaling import region
+
+
+def _alignment_under(policy: Policy | None) -> int:
+    if policy is not None and policy.factory is not None:
+        return policy.factory.alignment
+    return 32 if policy and policy.input.scaling >= Scaling.MX_1D else 16
 
 
 class _Padding(torch.nn.Module):
@@ -27,8 +34,7 @@ class _Padding(torch.nn.Module):
         """The input, each row's padded place (None if no group needs padding), and padded sizes."""
         x = checked_values("inp", inp, (None, None))
         if self.align_size is None:  # kept, so that a recomputation outside autocast agrees
-            policy = region.local.thread.frame.policy
-            self.align_size = 32 if policy and policy.input.scaling >= Scaling.MX_1D else 16
+            self.align_size = _alignment_under(region.local.thread.frame.policy)
         sizes = _splits.as_list("m_splits", m_splits, self.num_gemms)
         padded = [round_up(size, self.align_size) for size in sizes]
         name = f"m_splits, padded to multiples of {self.align_size}," if is_padded else "m_splits"
@@ -43,7 +49,8 @@ class _Padding(torch.nn.Module):
 class Fp8Padding(_Padding):
     """Pads each of `num_gemms` groups of rows with zeros, to a multiple of `align_size`.
 
-    By default that is 32 if the first call is under MXFP8, and otherwise 16.
+    By default that is 16; or, if the first call is under such a recipe, 32 for MXFP8 and a
+    `CustomRecipe`'s `quantization_alignment`.
     """
 
     def forward(self, inp: Tensor, m_splits: _splits.Splits) -> tuple[Tensor, list[int]]:

@@ -100,6 +100,9 @@ class GroupedLinear(ParallelModule):
         )
         self._chain = chain_of(self.in_features, stage)
 
+    def _roles(self) -> tuple[str, tuple[str, ...]]:
+        return "grouped_linear", (self.name or "",) * self.num_gemms
+
     def _named(self, names: list[str]) -> list[Any]:
         own = self._parameters  # quicker than the attributes, where they are there
         return [own[name] if name in own else getattr(self, name) for name in names]

@@ -134,6 +134,10 @@ class LayerNormMLP(ParallelModule, FusedNorm):
             result = self._run(self._chain, tensors, is_first_microbatch)
         return with_bias(result, self.fc2_bias) if self.return_bias else result
 
+    def _roles(self) -> tuple[str, tuple[str, ...]]:
+        prefix = f"{self.name}." if self.name else ""
+        return "linear", (f"{prefix}fc1", f"{prefix}fc2")
+
     def _can_fuse_residual(self) -> bool:
         """Whether `_residual_block` may stand in for a call, with nobody left to notice."""
         watched = (

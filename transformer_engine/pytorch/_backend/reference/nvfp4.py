@@ -1,7 +1,7 @@
 """NVFP4: E2M1 values, an E4M3 scale for each 16 of them, and a float32 scale over those.
 
-It has no kernel, so every device runs this. Each step is one correctly rounded float32 operation, in
-a fixed order, so that all give the same bits.
+It has no kernel, so every device runs this. Each step is one correctly rounded float32 operation,
+in a fixed order, so that all give the same bits.
 """
 
 from __future__ import annotations
