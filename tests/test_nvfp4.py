@@ -74,7 +74,7 @@ def test_stochastic_rounding_has_no_bias(device):
 @pytest.mark.parametrize(("mode", "power"), [("MAE", 1), ("MSE", 2)])
 def test_four_over_six_takes_the_better_scale(device, mode, power, square):
     x = torch.randn(64, 64, device=device)
-    x[-1, -1] = 16  # leaves the other blocks room for a larger scale
+    x[-1, -1] = 14  # so that both scales of the next block are E4M3 values
     x[:16, :16] = torch.tensor([4.0, 3, 3, 3], device=device).repeat(16, 4)  # exact only with 4
     block = (16 if square else 1, 16)
     plain, chosen = (
@@ -82,7 +82,7 @@ def test_four_over_six_takes_the_better_scale(device, mode, power, square):
         for m in (None, mode)
     )
     assert (chosen <= plain * 1.0001).all()
-    assert chosen[0, 0, 0] < 0.5 * plain[0, 0, 0]
+    assert chosen[0, 0, 0] < 1e-5 * plain[0, 0, 0]
 
 
 def run_linear(layer, x, dy, recipe):
