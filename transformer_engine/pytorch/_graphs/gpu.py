@@ -1,0 +1,71 @@
+"""All that graphs ask of `torch.cuda`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from ..distributed._rng import get_all_rng_states
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def generators(device: torch.device) -> list[Generator]:
+    """Those that work on this device may draw from."""
+    default = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *default, *get_all_rng_states().values()]
+
+
+@contextlib.contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """The default stream cannot be captured. Warm-up runs here too, since libraries set
+    themselves up for each stream."""
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            yield
+        torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def capturing(pool: Any) -> Iterator[Any]:
+    """Gives the graph of what is launched inside, on a side stream."""
+    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+    for generator in get_all_rng_states().values():
+        if has_graphs(generator.device):
+            graph.register_generator_state(generator)
+    gc.disable()  # destroying another graph would spoil the capture
+    try:
+        with torch.cuda.graph(graph, pool=pool, stream=torch.cuda.current_stream()):
+            yield graph
+    finally:
+        if collects:
+            gc.enable()
+
+
+def replay(graph: Any, stream: Any = None, event: Any = None) -> None:
+    """On `stream`, the current one then waits for `event`, or else for the whole graph."""
+    if stream is None or stream == (current := torch.cuda.current_stream()):
+        return graph.replay()
+    stream.wait_stream(current)
+    with torch.cuda.stream(stream):
+        graph.replay()
+    return current.wait_stream(stream) if event is None else current.wait_event(event)
+
+
+def borrowed(tensor: Any) -> Any:
+    """The same memory, which the allocator may give out again once `tensor` is gone."""
+    if type(tensor) is not Tensor or not tensor.numel():
+        return tensor
+    own = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        own.data_ptr(), tensor.device, own.nbytes()
+    )
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
