@@ -80,7 +80,7 @@ class WeightShard(Tensor):
             quantizer = quantizer._shared_by(mesh.get_group(), values.device)
         elif not (by_rows and _holds_whole_blocks(scaling, outer_size[0], ranks)):
             return (values.to(mp_policy.param_dtype or values.dtype),), None
-        part = quantizer._operand_of(values, True, False)
+        part = quantizer._content(values, True, False)
         if scaling == Scaling.CURRENT:
             return (part.data,), (outer_size, part.cast, part.scale_inv)
         return (part.data, part.scale_inv[: len(values)]), (outer_size, part.cast, None)

@@ -1,86 +1,138 @@
-"""The public face of an `Operand`: FP8 data with its scales, and no autograd."""
+"""The bases of quantized data, with or without autograd."""
 
 from __future__ import annotations
 
-import math
+import copy
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...common._formats import Cast, Fp8, Scaling, scale_shape
-from .._backend import ops_for
-from .._backend.device import arch_of
 from .._checks import FLOATS, check_choice
-from .._core.operand import Operand, dequantize
-from ..constants import DType
 
 if TYPE_CHECKING:
     from ._quantizer import Quantizer
 
-FORMS = ("data", "scale_inv", "data_t", "scale_inv_t")
+State = dict[str, Any]
+Change = Callable[[Tensor], Tensor]
 
 
-def format_on(fp8_dtype: DType, device: torch.device) -> Fp8:
-    check_choice("fp8_dtype", fp8_dtype, (DType.kFloat8E4M3, DType.kFloat8E5M2))
-    format = Fp8.E4M3 if fp8_dtype == DType.kFloat8E4M3 else Fp8.E5M2
-    return format.in_flavour(arch_of(device).fp8)
+class Quantized:
+    """What tensors and storages share. It comes last among the bases of both, in whichever order
+    a user's class names them, and has no property that would stop that class from assigning."""
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The values, as `dtype` or as the dtype that they were quantized from."""
+        check_choice("dtype", dtype, (None, *FLOATS))
+        return self._decode(False, dtype)
+
+    def quantize_(self, tensor: Tensor, *, noop_flag: Tensor | None = None) -> Any:
+        """Replace the values with those of `tensor`, of the same shape, unless `noop_flag` is 1."""
+        self._get_quantizer().update_quantized(tensor, self, noop_flag=noop_flag)
+        return self
+
+    def _dequantized(self, columnwise: bool, dtype: torch.dtype) -> Tensor:
+        """The values of that form, or of the only one, in the original shape. No gradient."""
+        with torch.no_grad():
+            return self.dequantize(dtype=dtype).detach().to(dtype)
+
+    def _decode(self, columnwise: bool, dtype: torch.dtype | None) -> Tensor:
+        raise self._lacks("dequantize")
+
+    def _lacks(self, method: str) -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} does not define {method}.")
+
+    def _get_quantizer(self) -> Quantizer:
+        return getattr(self, "_quantizer", None) or self._default_quantizer()
+
+    def _default_quantizer(self) -> Quantizer:
+        raise self._lacks("quantize_, and has no _quantizer to write with")
+
+    def _state(self) -> State:
+        """The attributes that an alias shares."""
+        return {name: value for name, value in vars(self).items() if name != "_is_param"}
+
+    def _changed_state(self, change: Change) -> State:
+        """Those of a copy, whose tensors went through `change`."""
+        return tree_map_only(Tensor, change, self._state())
+
+    def _packed_state(self) -> State:
+        """Those of a pickle, in types that `torch.load` takes with `weights_only`."""
+        return self._state()
+
+    @classmethod
+    def _unpacked_state(cls, packed: State, shape: Sequence[int] | None) -> State:
+        return packed
+
+    def _tensors(self) -> list[Tensor]:
+        return tensors_in(self._packed_state())
+
+    def _shares(self, view: Tensor) -> bool:
+        """Whether a view with that layout is valid data of this class."""
+        return False
+
+    def _takes_bytes(self, source: Any) -> bool:
+        """Copy `source` with no second rounding, if it is of a kind that allows that."""
+        return False
+
+    def _as_shard(self, zeros: Tensor) -> Tensor:
+        """What FSDP2 keeps a rank's part of this parameter in."""
+        return zeros
+
+    def _notes(self) -> list[str]:
+        """For `repr`."""
+        return []
 
 
-def checked_operand(
-    shape: Sequence[int] | None, scaling: Scaling, fp8_dtype: DType, *forms: Any
-) -> Operand:
-    """From a user's tensors: data, its inverse scales, transposed data and its inverse scales."""
-    data, _, data_t, _ = forms
-    if data is None and data_t is None:
-        raise ValueError("Neither row-wise nor column-wise data is given.")
-    if shape is None:
-        shape = data.shape if data is not None else (*data_t.shape[1:], data_t.shape[0])
-    shape = tuple(shape)
-    m, n = math.prod(shape[:-1]), shape[-1] if shape else 1
-    scale_dtype = torch.uint8 if scaling >= Scaling.MX_1D else torch.float32
-    checked: list[Tensor | None] = []
-    sides = (("row", (m, n), forms[:2]), ("column", (n, m), forms[2:]))
-    for side, size, (values, scales) in sides:
-        if values is None:
-            checked += [None, None]
-            continue
-        checked.append(_reshaped(f"The {side}-wise data", values, torch.uint8, size))
-        wanted = scale_shape(scaling, *size)
-        checked.append(_reshaped(f"The {side}-wise scale_inv", scales, scale_dtype, wanted))
-    format = format_on(fp8_dtype, (data_t if data is None else data).device)
-    return Operand(shape, None, Cast(scaling, format), *checked)
+def tensors_in(state: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
 
 
-def _reshaped(name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.numel()) != (
-        dtype,
-        math.prod(shape),
-    ):
-        found = f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, Tensor) else tensor
-        raise ValueError(f"{name} is {found}, expected {dtype} {list(shape)}.")
-    return tensor.contiguous().view(shape)
+class QuantizedTensorStorage(Quantized):
+    """Quantized data with its scales, and no autograd: by rows for a GEMM over the last dimension,
+    by columns for one over the others, or both. A subclass defines `dequantize`, and what it needs
+    of the other methods."""
 
-
-class QuantizedTensorStorage:
-    """FP8 data with its scales: by rows for a GEMM over the last dimension, by columns for one
-    over the others, or both."""
-
-    _operand: Operand
     _quantizer: Quantizer | None
     _dtype: torch.dtype
 
+    def get_usages(self) -> dict[str, bool]:
+        """Whether it holds the "rowwise" and the "columnwise" form."""
+        raise self._lacks("get_usages")
+
+    def update_usage(
+        self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
+    ) -> None:
+        """Drop a form (False), or make it from the other (True), which needs a per-tensor scale."""
+        raise self._lacks("update_usage")
+
+    def prepare_for_saving(self) -> tuple[list[Tensor | None], QuantizedTensorStorage]:
+        """Its tensors, for `save_for_backward`, and an empty shell to restore them into."""
+        raise self._lacks("prepare_for_saving")
+
+    def restore_from_saved(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Take its tensors back from the front of `tensors`, and return the rest."""
+        raise self._lacks("restore_from_saved")
+
+
+class BuiltInStorage(QuantizedTensorStorage):
+    """The base of this package's storages. One attribute, named by `_CONTENT`, holds the data."""
+
+    _CONTENT: ClassVar[str]
+
     @classmethod
-    def _wrap(cls, operand: Operand, dtype: torch.dtype, quantizer: Quantizer | None) -> Any:
-        """A storage or a tensor over `operand`."""
+    def _wrap(cls, content: Any, dtype: torch.dtype, quantizer: Quantizer | None) -> Any:
+        """A storage or a tensor over `content`. Older pickles of storages call this."""
         self: Any
         if issubclass(cls, Tensor):
-            device = (operand.data_t if operand.data is None else operand.data).device
-            self = Tensor._make_wrapper_subclass(cls, operand.shape, dtype=dtype, device=device)
+            device = cls._device_of(content)
+            self = Tensor._make_wrapper_subclass(cls, content.shape, dtype=dtype, device=device)
         else:
             self = object.__new__(cls)
-        self._operand, self._dtype, self._quantizer = operand, dtype, quantizer
+        setattr(self, cls._CONTENT, content)
+        self._dtype, self._quantizer = dtype, quantizer
         return self
 
     @classmethod
@@ -89,14 +141,14 @@ class QuantizedTensorStorage:
         arguments: tuple[Any, ...],
         options: dict[str, Any],
         quantizer: Quantizer | None,
-        make_operand: Callable[[Any], Operand],
+        make_content: Callable[[Any], Any],
     ) -> Any:
         """The public constructors, whose loose arguments are a tensor's `shape` and `dtype`."""
         options = {**dict(zip(("shape", "dtype"), arguments, strict=False)), **options}
         fake_dtype = options.pop("fake_dtype", None)
         dtype = options.pop("dtype", None) or fake_dtype or torch.float32
         check_choice("dtype", dtype, FLOATS if fake_dtype is None else (fake_dtype,))
-        self = cls._wrap(make_operand(options.pop("shape", None)), dtype, quantizer)
+        self = cls._wrap(make_content(options.pop("shape", None)), dtype, quantizer)
         if isinstance(self, Tensor):
             self.requires_grad_(options.pop("requires_grad", False))
             device = torch.empty(0, device=options.pop("device", None) or self.device).device
@@ -105,72 +157,62 @@ class QuantizedTensorStorage:
             raise TypeError(f"{cls.__name__} has no argument {[*options, *arguments[2:]][0]!r}.")
         return self
 
+    @classmethod
+    def _storage_class(cls) -> Any:
+        storages = (c for c in cls.__mro__ if issubclass(c, BuiltInStorage))
+        return next(c for c in storages if not issubclass(c, Tensor))
+
+    @staticmethod
+    def _device_of(content: Any) -> torch.device:
+        return content.device
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the values."""
+        return torch.Size(getattr(self, self._CONTENT).shape)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the data is."""
+        return self._device_of(getattr(self, self._CONTENT))
+
+    def size(self, dim: int | None = None) -> Any:
+        """As a tensor's."""
+        return self.shape if dim is None else self.shape[dim]
+
+    def _dequantized(self, columnwise: bool, dtype: torch.dtype) -> Tensor:
+        return self._decode(columnwise, dtype)
+
+    def _state(self) -> State:
+        return {name: getattr(self, name) for name in (self._CONTENT, "_dtype", "_quantizer")}
+
+    def _forms_note(self) -> str:
+        return "forms=" + "+".join(form for form, held in self.get_usages().items() if held)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self)._wrap, (self._operand, self._dtype, self._quantizer)
+        return _restore_storage, (type(self), self._packed_state())
 
-    @property
-    def _fp8_dtype(self) -> DType:
-        e4m3 = self._operand.cast.format.in_flavour("ocp") == Fp8.E4M3
-        return DType.kFloat8E4M3 if e4m3 else DType.kFloat8E5M2
+    def __deepcopy__(self, memo: Any) -> Any:
+        return _restore_storage(type(self), copy.deepcopy(self._packed_state(), memo))
 
-    @property
-    def _rowwise_data(self) -> Tensor | None:
-        data = self._operand.data
-        return None if data is None else data.view(self._operand.shape)
+    def __repr__(self) -> str:
+        notes = [f"shape={list(self.shape)}", f"dtype={self._dtype}", *self._notes()]
+        return f"{type(self).__name__}({', '.join(notes)})"
 
-    @property
-    def _columnwise_data(self) -> Tensor | None:
-        data, shape = self._operand.data_t, self._operand.shape
-        return None if data is None else data.view((*shape[-1:], *shape[:-1]))
 
-    @property
-    def _rowwise_scale_inv(self) -> Tensor | None:
-        return self._operand.scale_inv
+def _restore_storage(kind: Any, packed: State) -> Any:
+    """Pickles name this function."""
+    if not issubclass(kind, BuiltInStorage) or issubclass(kind, Tensor):
+        raise TypeError(f"A pickled storage is a {kind.__name__}, expected a quantized storage.")
+    self = object.__new__(kind)
+    vars(self).update(kind._unpacked_state(packed, None))
+    return self
 
-    @property
-    def _columnwise_scale_inv(self) -> Tensor | None:
-        return self._operand.scale_inv_t
 
-    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
-        """The values, as `dtype` or as the dtype that they were quantized from."""
-        check_choice("dtype", dtype, (None, *FLOATS))
-        operand = self._operand
-        data = operand.data_t if operand.data is None else operand.data
-        matrix = Operand(operand.shape or (1,), None, operand.cast, *self._forms())
-        values = dequantize(ops_for(data), matrix, dtype or getattr(self, "dtype", self._dtype))
-        return values if operand.shape else values.view(())
-
-    def _forms(self) -> list[Any]:
-        return [getattr(self._operand, name) for name in FORMS]
-
-    def update_usage(
-        self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
-    ) -> None:
-        """Drop a form (False), or make it from the other (True), which needs a per-tensor scale."""
-        operand, forms = self._operand, self._forms()
-        for side, wanted in ((0, rowwise_usage), (2, columnwise_usage)):
-            if wanted and forms[side] is None:
-                if operand.cast.scaling > Scaling.CURRENT:
-                    raise RuntimeError("Block-scaled data cannot be transposed. Quantize it again.")
-                other = forms[2 - side]
-                forms[side], forms[side + 1] = other.new_empty(other.shape[::-1]), forms[3 - side]
-                ops_for(other).transpose(other, forms[side])
-        for side, wanted in ((0, rowwise_usage), (2, columnwise_usage)):
-            if wanted is not None and not wanted:
-                forms[side] = forms[side + 1] = None
-        if forms[0] is None and forms[2] is None:
-            raise ValueError("rowwise_usage and columnwise_usage would leave no data.")
-        self._operand = Operand(operand.shape, None, operand.cast, *forms)
-
-    def prepare_for_saving(self) -> tuple[list[Tensor | None], QuantizedTensorStorage]:
-        """Its tensors, for `save_for_backward`, and an empty shell to restore them into."""
-        shell = Operand(self._operand.shape, None, self._operand.cast)
-        storages = (c for c in type(self).__mro__ if issubclass(c, QuantizedTensorStorage))
-        kind = next(c for c in storages if not issubclass(c, Tensor))
-        return self._forms(), kind._wrap(shell, self._dtype, self._quantizer)
-
-    def restore_from_saved(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """Take its tensors back from the front of `tensors`, and return the rest."""
-        count = len(FORMS)
-        self._operand = Operand(self._operand.shape, None, self._operand.cast, *tensors[:count])
-        return list(tensors[count:])
+def checked_form(name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """A user's tensor, as dense data of that shape."""
+    wanted = (dtype, torch.Size(shape).numel())
+    if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.numel()) != wanted:
+        found = f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, Tensor) else tensor
+        raise ValueError(f"{name} is {found}, expected {dtype} {list(shape)}.")
+    return tensor.contiguous().view(shape)

@@ -10,12 +10,13 @@ from torch import Tensor
 from ...common._formats import Cast, Scaling
 from .._checks import check_choice
 from ..constants import DType
-from ._quantizer import Quantizer
-from ._storage import QuantizedTensorStorage, checked_operand, format_on
+from ._fp8_storage import Fp8Storage
+from ._operands import checked_operand, format_on
+from ._quantizer import Fp8Quantizer, Quantizer
 from ._tensor import QuantizedTensor
 
 
-class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
+class Float8BlockwiseQTensorStorage(Fp8Storage):
     """uint8 data, [..., n] by rows and [n, ...] by columns, with float32 inverse scales.
 
     For an [m, n] form they are [ceil(n / 128), m], or [ceil(m / 128), ceil(n / 128)] if
@@ -48,6 +49,12 @@ class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
     def _is_2D_scaled(self) -> bool:
         return self._operand.cast.scaling == Scaling.BLOCK_2D
 
+    def _default_quantizer(self) -> Quantizer:
+        dim = 1 + self._is_2D_scaled
+        return Float8BlockQuantizer(
+            self._fp8_dtype, rowwise=True, columnwise=True, block_scaling_dim=dim
+        )
+
 
 class Float8BlockwiseQTensor(QuantizedTensor, Float8BlockwiseQTensorStorage):
     """A `QuantizedTensor` over a `Float8BlockwiseQTensorStorage`."""
@@ -68,14 +75,8 @@ class Float8BlockwiseQTensor(QuantizedTensor, Float8BlockwiseQTensorStorage):
         options = (fp8_dtype, quantizer, is_2D_scaled)
         return Float8BlockwiseQTensorStorage.__new__(cls, *forms, *options, *args, **kwargs)
 
-    def _default_quantizer(self) -> Quantizer:
-        dim = 1 + self._is_2D_scaled
-        return Float8BlockQuantizer(
-            self._fp8_dtype, rowwise=True, columnwise=True, block_scaling_dim=dim
-        )
 
-
-class Float8BlockQuantizer(Quantizer):
+class Float8BlockQuantizer(Fp8Quantizer):
     """Scales 1 x 128 (`block_scaling_dim=1`) or 128 x 128 blocks, each by its own amax."""
 
     _TENSOR = Float8BlockwiseQTensor

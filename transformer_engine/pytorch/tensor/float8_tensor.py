@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from .._backend.reference.scaling import scale_from_amax
 from .._collectives import all_reduce, group_of
 from .._core.operand import Request, allocate
 from ..constants import DType
-from ._quantizer import Quantizer
-from ._storage import QuantizedTensorStorage, checked_operand, format_on
+from ._fp8_storage import Fp8Storage
+from ._operands import checked_operand, format_on
+from ._quantizer import Fp8Quantizer, Quantizer
 from ._tensor import QuantizedTensor
 
 
-class Float8TensorStorage(QuantizedTensorStorage):
+class Float8TensorStorage(Fp8Storage):
     """uint8 `data` [..., n] or its transpose [n, ...], and a float32 `fp8_scale_inv` [1]."""
 
     def __new__(
@@ -42,13 +44,16 @@ class Float8TensorStorage(QuantizedTensorStorage):
             lambda shape: checked_operand(shape, Scaling.TENSOR, fp8_dtype, *forms),
         )
 
-    _data = QuantizedTensorStorage._rowwise_data
-    _transpose = QuantizedTensorStorage._columnwise_data
+    _data = Fp8Storage._rowwise_data
+    _transpose = Fp8Storage._columnwise_data
 
     @property
     def _scale_inv(self) -> Tensor:
         operand = self._operand
         return operand.scale_inv_t if operand.scale_inv is None else operand.scale_inv
+
+    def _default_quantizer(self) -> Quantizer:
+        return Float8CurrentScalingQuantizer(self._fp8_dtype, self.device)
 
 
 class Float8Tensor(QuantizedTensor, Float8TensorStorage):
@@ -56,8 +61,25 @@ class Float8Tensor(QuantizedTensor, Float8TensorStorage):
 
     __new__ = Float8TensorStorage.__new__  # type: ignore[assignment]
 
-    def _default_quantizer(self) -> Quantizer:
-        return Float8CurrentScalingQuantizer(self._fp8_dtype, self.device)
+    @classmethod
+    def make_like(
+        cls,
+        tensor: Any,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        requires_grad: bool = False,
+        data: Tensor | None = None,
+        data_transpose: Tensor | None = None,
+    ) -> QuantizedTensor:
+        """A tensor over the same data, or over other uint8 data with the same scale and format."""
+        if data is not None or data_transpose is not None:
+            old, scale_inv = tensor._operand.cast, tensor._scale_inv
+            forms = (data, scale_inv, data_transpose, scale_inv)
+            operand = checked_operand(shape, old.scaling, tensor._fp8_dtype, *forms)
+            operand.cast = old
+            tensor = cls._wrap(operand, tensor.dtype, tensor._quantizer)
+        return super().make_like(tensor, shape=shape, dtype=dtype, requires_grad=requires_grad)
 
 
 def _check_number(name: str, tensor: Any, device: torch.device | None = None) -> None:
@@ -67,7 +89,7 @@ def _check_number(name: str, tensor: Any, device: torch.device | None = None) ->
         raise ValueError(f"The tensor is on {device}, but {name} is on {tensor.device}.")
 
 
-class Float8Quantizer(Quantizer):
+class Float8Quantizer(Fp8Quantizer):
     """Multiplies by `scale` and raises `amax` to the largest magnitude. Both are float32 [1]."""
 
     _TENSOR = Float8Tensor
@@ -96,7 +118,7 @@ class Float8Quantizer(Quantizer):
         return cast, self.scale.view(1), self.amax.view(1)
 
 
-class Float8CurrentScalingQuantizer(Quantizer):
+class Float8CurrentScalingQuantizer(Fp8Quantizer):
     """Scales each tensor by its own amax, or at least `amax_epsilon`.
 
     `with_amax_reduction` takes the maximum over `amax_reduction_group`. `use_existing_amax` reads

@@ -10,12 +10,13 @@ from torch import Tensor
 from ...common._formats import Cast, Scaling
 from .._checks import check_choice
 from ..constants import DType
-from ._quantizer import Quantizer
-from ._storage import QuantizedTensorStorage, checked_operand, format_on
+from ._fp8_storage import Fp8Storage
+from ._operands import checked_operand, format_on
+from ._quantizer import Fp8Quantizer, Quantizer
 from ._tensor import QuantizedTensor
 
 
-class MXFP8TensorStorage(QuantizedTensorStorage):
+class MXFP8TensorStorage(Fp8Storage):
     """uint8 data, [..., n] in both forms, with E8M0 inverse scales as uint8.
 
     For [m, n] data they are [m, ceil(n / 32)] by rows and [ceil(m / 32), n] by columns, with m or n
@@ -58,6 +59,10 @@ class MXFP8TensorStorage(QuantizedTensorStorage):
         scale_inv = self._operand.scale_inv_t
         return None if scale_inv is None else scale_inv.T
 
+    def _default_quantizer(self) -> Quantizer:
+        square = self._operand.cast.scaling == Scaling.MX_2D
+        return MXFP8Quantizer(self._fp8_dtype, with_2d_quantization=square)
+
 
 class MXFP8Tensor(QuantizedTensor, MXFP8TensorStorage):
     """A `QuantizedTensor` over an `MXFP8TensorStorage`."""
@@ -78,11 +83,8 @@ class MXFP8Tensor(QuantizedTensor, MXFP8TensorStorage):
         options = (fp8_dtype, quantizer, with_gemm_swizzled_scales)
         return MXFP8TensorStorage.__new__(cls, *forms, *options, *args, **kwargs)
 
-    def _default_quantizer(self) -> Quantizer:
-        return MXFP8Quantizer(self._fp8_dtype)
 
-
-class MXFP8Quantizer(Quantizer):
+class MXFP8Quantizer(Fp8Quantizer):
     """Scales each 32 values, or each 32 x 32 `with_2d_quantization`, rounding the scale up."""
 
     _TENSOR = MXFP8Tensor
