@@ -36,6 +36,11 @@ def interleaved(op, x):
     return F.silu(torch.cat(blocks[0::2], -1)) * torch.cat(blocks[1::2], -1)
 
 
+def situ(op, x):
+    a, b = x.chunk(2, -1)
+    return 0.5 * torch.tanh(a / 0.5) * a.sigmoid() * 1.5 * torch.tanh(b / 1.5)
+
+
 CLAMP = {"limit": 0.5, "alpha": 2, "glu_linear_offset": 0.25, "glu_interleave_size": 1}
 
 # Each takes [3, 5, 24].
@@ -53,6 +58,7 @@ OPS = {
     "SwiGLU": (ops.SwiGLU, gated(F.silu)),
     "interleaved": (lambda: ops.SwiGLU(glu_interleave_size=4), interleaved),
     "ClampedSwiGLU": (lambda: ops.ClampedSwiGLU(**CLAMP), clamped),
+    "SiTUGLU": (lambda: ops.SiTUGLU(beta1=0.5, beta2=1.5), situ),
     "LayerNorm": (
         lambda: ops.LayerNorm(24, eps=0.1, zero_centered_gamma=True),
         lambda op, x: F.layer_norm(x, (24,), 1 + op.weight, op.bias, 0.1),
@@ -239,12 +245,13 @@ def test_a_quantized_tensor_passes_between_sequentials(device):
 
 
 @pytest.mark.parametrize("mode", ["plain", "delayed"])
-def test_an_activation_keeps_its_input_in_fp8(any_backend, mode):
+@pytest.mark.parametrize("kind", [ops.SwiGLU, ops.SiTUGLU])
+def test_an_activation_keeps_its_input_in_fp8(any_backend, mode, kind):
     x, runs, kept = torch.randn(7, 24, device=any_backend) * 9, [], []
     for cached in (False, True):
         torch.manual_seed(0)
         last = ops.Linear(12, 8, device=any_backend)
-        model = ops.Sequential(ops.SwiGLU(cache_quantized_input=cached), last)
+        model = ops.Sequential(kind(cache_quantized_input=cached), last)
         runs.append(results(model, under(mode)(model), x))
         kept.append(model(x.requires_grad_()))
         runs[-1] += [last.basic_ops[0].get_extra_state()]

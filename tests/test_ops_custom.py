@@ -2,6 +2,7 @@
 
 import copy
 import re
+import types
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from training import RECIPES, assert_same_run, error, scales_of, train, under
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch import ops
+from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
 
 @pytest.fixture(autouse=True)
@@ -34,15 +36,15 @@ class Gain(ops.BasicOperation):
         return grad_output * self.gain, [(grad_output * ctx.saved_tensors[0]).sum()]
 
 
-def fusing(kind, *types, asked=None):
+def fusing(kind, *kinds, asked=None):
     def fuse(listed, *, recipe):
         if asked is not None:
             asked.append(recipe)
         result = []
         for op in listed:
             result.append(op)
-            if tuple(map(type, result[-len(types) :])) == types:
-                result[-len(types) :] = [kind(result[-len(types) :])]
+            if tuple(map(type, result[-len(kinds) :])) == kinds:
+                result[-len(kinds) :] = [kind(result[-len(kinds) :])]
         return result
 
     return fuse
@@ -250,3 +252,131 @@ def test_the_manuals_examples():
     x, y = names["x"], names["scaled"]
     assert y.grad_fn.name() == "_NodeBackward" and error(y, 2 * x.sin() + x) < 1e-6
     assert error(torch.autograd.grad(y.sum(), x)[0], 2 * x.cos() + 1) < 1e-6
+
+
+class Rounding(ops.BasicOperation):
+    """Rounds a value as a weight, and its gradient, with the recipe's quantizers."""
+
+    def num_quantizers(self, mode):
+        return 2 if mode == "forward" else 1
+
+    def op_forward(self, ctx, input_, **unused):
+        quantizer = self.get_quantizer("forward", 1)
+        assert (quantizer is not None) == FP8GlobalStateManager.is_fp8_enabled()
+        y = input_ if quantizer is None else quantizer(input_).dequantize()
+        ctx.save_for_backward(y)
+        return y
+
+    def op_backward(self, ctx, grad_output):
+        quantizer, dx = self.get_grad_output_quantizer(), grad_output * ctx.saved_tensors[0]
+        return dx if quantizer is None else quantizer(dx).dequantize(), ()
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_an_operation_gets_the_quantizers_of_its_forward_pass(device, reentrant):
+    op, x = Rounding(), torch.randn(32, 32, device=device)
+    e4m3, e5m2 = te.DType.kFloat8E4M3, te.DType.kFloat8E5M2
+    forms = {"rowwise": True, "columnwise": False}
+    blocks = [te.Float8BlockQuantizer(e4m3, block_scaling_dim=n, **forms) for n in (2, 1)]
+    whole = [te.Float8CurrentScalingQuantizer(kind, device) for kind in (e4m3, e5m2)]
+    wanted = {"block": blocks, "plain": [torch.clone] * 2, "delayed": whole}
+    call = op if reentrant is None else lambda x: checkpoint(op, x, use_reentrant=reentrant)
+    inputs = [x.clone().requires_grad_() for _ in wanted]
+    outputs = [under(mode)(call)(each) for mode, each in zip(wanted, inputs)]
+    for (there, back), each, y in zip(wanted.values(), inputs, outputs):
+        y.backward(x)
+        assert torch.equal(y, there(x) + 0) and torch.equal(each.grad, back(x * y.detach()) + 0)
+    with pytest.raises(IndexError, match="Rounding has 1 backward quantizers"):
+        op.get_quantizer("backward", 1)
+    assert ops.GELU().get_input_quantizer() is None
+
+
+def test_roles_choose_the_quantizers(device):
+    def dimensions(op):
+        op.reset_recipe_state(recipe=RECIPES["block"])
+        count = op.num_quantizers("forward")
+        return [op.get_quantizer("forward", i).block_scaling_dim for i in range(count)]
+
+    op, role = Rounding(), types.SimpleNamespace(tensor_type="weight")
+    assert dimensions(op) == [1, 2] and dimensions(ops.GroupedLinear(2, 4, 4)) == [1, 2, 1, 2]
+    op.get_quantizer_roles = lambda mode: [role, None] if mode == "forward" else None
+    assert dimensions(op) == [2, 2]
+    op.get_quantizer_roles = lambda mode: [role]
+    with pytest.raises(ValueError, match="1 forward roles, expected 2"):
+        dimensions(op)
+
+
+@pytest.mark.parametrize("way", ["plain", "hooked", "compiled", "fused", "fused across"])
+@pytest.mark.parametrize("returned", [False, True])
+def test_channels(device, returned, way):
+    source = ops.MakeExtraOutput().set_extra_output_channel(0, "x", output_to_caller=returned)
+    first, last = (ops.AddExtraInput().set_extra_input_channel(0, "x") for _ in range(2))
+    linear, x = ops.Linear(8, 8, device=device), torch.randn(3, 8, device=device)
+    middle = (linear, first, torch.nn.Tanh(), ops.AddExtraInput(), ops.ConstantScale(2), last)
+    call = model = ops.Sequential(source, *middle, ops.MakeExtraOutput())
+    if way == "hooked":
+        for op in (source, first):
+            op.register_forward_hook(lambda *_: None)
+    elif way == "compiled":
+        call = torch.compile(model, fullgraph=True, backend="eager")
+    elif way == "fused":
+        ops.register_forward_fusion(fusing(ForwardAxpy, ops.ConstantScale, ops.AddExtraInput))
+    elif way == "fused across":
+        ops.register_backward_fusion(everything)
+
+    def plain(x):
+        y = ((linear(x) + x).tanh() + x.sin()) * 2 + x
+        return torch.stack([y, *[x] * returned, y])
+
+    got = results(model, lambda x: torch.stack(call(x, x.sin())), x)
+    assert_near(got, results(model, plain, x), 1e-5)
+    assert hasattr(middle[4], "fused") == (way == "fused")
+
+
+def test_channels_are_checked():
+    source = ops.MakeExtraOutput().set_extra_output_channel(0, "x")
+    add, x = ops.AddExtraInput().set_extra_input_channel(0, "x"), torch.ones(2)
+    for parts, message in (((add, source), "reads the channel 'x'"), ((source,) * 2, "twice")):
+        with pytest.raises(ValueError, match=message):
+            ops.Sequential(*parts)(x)
+    with pytest.raises(IndexError, match="has 0 extra outputs"):
+        add.set_extra_output_channel(0, "y")
+    with pytest.raises(ValueError, match="channel is ''"):
+        add.set_extra_input_channel(0, "")
+    assert ops.FusedOperation([source, add]).num_extra_inputs == 0
+    assert ops.Sequential(add.set_extra_input_channel(0, None))(x, 2 * x).tolist() == [3, 3]
+
+
+def test_the_named_fusions(device):
+    named, counts = ops.fused, []
+    parts = (ops.Linear(8, 8), ops.GELU(), ops.Linear(8, 8), ops.AddExtraInput())
+    model, x = randomized(ops.Sequential(*parts)).to(device), torch.randn(3, 8, device=device)
+
+    def run(mode):
+        return results(model, under(mode)(lambda x: model(x, x)), x)
+
+    plain, quantized = run("plain"), run("current")
+    ops.register_forward_fusion(named.ForwardLinearBiasAdd.fuse_forward_ops)
+    ops.register_forward_fusion(named.ForwardLinearBiasActivation.fuse_forward_ops)
+    ops.register_backward_fusion(named.BackwardActivationBias.fuse_backward_ops)
+    for register in (ops.register_forward_fusion, ops.register_backward_fusion):
+        register(lambda listed, recipe: counts.append(len(listed)) or listed)
+    assert_same_run(run("current"), quantized)
+    assert counts == [3, 5] and model(x, x).grad_fn.name() == "ChainFunctionBackward"
+
+    class Counting(named.ForwardLinearBiasAdd):
+        def fuser_forward(self, *arguments, **given):
+            counts.append("called")
+            return super().fuser_forward(*arguments, **given)
+
+    class Backward(named.BackwardActivationBias):
+        def fuser_backward(self, *arguments, **given):
+            counts.append("called")
+            return super().fuser_backward(*arguments, **given)
+
+    ops.register_forward_fusion(Counting.fuse_forward_ops, prepend=True)
+    ops.register_backward_fusion(Backward.fuse_backward_ops, prepend=True)
+    assert_near(run("plain"), plain, 1e-5)
+    assert counts.count("called") == 2
+    with pytest.raises(TypeError, match="activation is Identity"):
+        named.BackwardActivationBias(bias=ops.Bias(8), activation=ops.Identity())

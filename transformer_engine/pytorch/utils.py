@@ -42,7 +42,7 @@ def get_cudnn_version() -> tuple[int, int, int]:
     # On ROCm PyTorch would answer with the version of MIOpen.
     number = 0 if torch.version.hip else torch.backends.cudnn.version() or 0
     major, rest = divmod(number, 10000 if number >= 90000 else 1000)
-    return major, *divmod(rest, 100)
+    return major, rest // 100, rest % 100
 
 
 assume_constant(get_device_compute_capability, get_cudnn_version)

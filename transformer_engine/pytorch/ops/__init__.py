@@ -1,6 +1,6 @@
 """Operations that fuse with their neighbours in a `Sequential`."""
 
-from . import basic
+from . import basic, fused
 from .basic import *  # noqa: F403
 from .fuser import (
     register_backward_fusion,
@@ -17,6 +17,7 @@ __all__ = [
     "FusibleOperation",
     "Linear",
     "Sequential",
+    "fused",
     "register_backward_fusion",
     "register_forward_backward_fusion",
     "register_forward_fusion",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .._scaling import region
 from ._flow import Flow
 from .fuser import Span
 
@@ -37,6 +38,7 @@ class OperationContext:
 
 class _Record(NamedTuple):
     span: Span
+    frame: region.Frame
     contexts: list[OperationContext]
     parameter_counts: list[int]
 
@@ -44,7 +46,28 @@ class _Record(NamedTuple):
 def run_span(
     span: Span, flow: Flow, extra_inputs: list[list[Tensor]], options: list[dict[str, Any]]
 ) -> None:
-    x, contexts = flow.value(), []
+    x, thread = flow.value(), region.local.thread
+    # A recomputation finds the autocast of its first pass, wherever that was entered.
+    outer, thread.frame = thread.frame, span.ops[0]._memory.frame()
+    try:
+        _run_forward(span, x, flow, extra_inputs, options)
+    finally:
+        thread.frame = outer
+
+
+def _follow_recipe(ops: Iterable[Any], frame: region.Frame) -> None:
+    policy = frame.policy if frame.enabled else None
+    for op in ops:
+        if op._memory.policy is not policy:
+            op.reset_recipe_state(recipe=None if policy is None else frame.recipe)
+            op._memory.policy = policy
+
+
+def _run_forward(
+    span: Span, x: Any, flow: Flow, extra_inputs: list[list[Tensor]], options: list[dict[str, Any]]
+) -> None:
+    frame, contexts = region.local.thread.frame, []
+    _follow_recipe(span.ops, frame)
     for op in span.ops:
         if not op._has_run:
             op.pre_first_fuser_forward()
@@ -74,7 +97,7 @@ def run_span(
             counts = [basic.num_extra_outputs for basic in span.ops[at]]
             extra_outputs += _flat(_counted(op, "extra outputs", more, counts))
 
-    record = _Record(span, contexts, [len(own) for own in parameters])
+    record = _Record(span, frame, contexts, [len(own) for own in parameters])
     inputs = (x, *_flat(parameters), *_flat(extra_inputs))
     y, *extra_outputs = _Node.apply(record, [y, *extra_outputs], *inputs)
     flow.set(y)
@@ -117,7 +140,8 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Any, *extra_dys: Tensor) -> tuple[Any, ...]:
-        span, contexts, parameter_counts = ctx.record
+        span, frame, contexts, parameter_counts = ctx.record
+        _follow_recipe(span.ops, frame)
         for context, saved in zip(contexts, _split(ctx.saved_tensors, ctx.saved_counts)):
             context.saved_tensors = saved
         given = _split(extra_dys, [op.num_extra_outputs for op in span.ops])

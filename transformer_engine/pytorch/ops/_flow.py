@@ -6,6 +6,7 @@ stages that wait run as one chain, which is all there is to the fusion of built-
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from .._checks import check_tensor
 from .._core.dense import MainGrads
 from .._core.function import Call, apply_eagerly
 from .._core.plan import Chain, Mode
+from .._core.postponed import Postponed
 from .._scaling import region
 from ..module._base import prepared_input
 from ._joining import joined, joined_tracker
@@ -90,6 +92,16 @@ class Flow:
         self._linears.append(linear)
         self._ends_in_gemm = not linear._sums_over_ranks
 
+    def run_experts(
+        self, linear: Any, tensors: Sequence[Any], shape: Shape, dtype: torch.dtype
+    ) -> None:
+        """A grouped product ends its chain, in which it is the only GEMM."""
+        if self._linears:
+            self.value()
+        self.add(linear._chain, tensors, shape, dtype)
+        self._linears.append(linear)
+        self.value()
+
     def gemm_takes_bias(self, bias: Tensor) -> bool:
         """Give it to the GEMM that makes the value, if there is one."""
         takes = self._ends_in_gemm and self._tensors[-2] is None
@@ -117,7 +129,7 @@ def _run_chain(
     if firsts and firsts[0] is not None and not frame.recomputes:
         frame = firsts[0].frame
     mode = Mode(frame.policy, frame.enabled, False, dtype, True)
-    plan = joined(x.shape[-1], pieces).plan(mode, tensors)
+    plan = joined(x.shape[-1], pieces).plan(mode, tensors, linears)
 
     if firsts:
         trackers = [op._scaler.repeat(frame, x.device, first) for op, first in zip(linears, firsts)]
@@ -128,6 +140,30 @@ def _run_chain(
         if frame.group is not None and (plan.backward_steps or region.in_function_forward()):
             frame.region.differentiated.add(frame.group)
     call = Call(plan, ops_for(x), joined_tracker(trackers))
-    if linears and linears[0]._into_main_grad:
-        call.main_grads = MainGrads.of(plan.gemms, tensors, accumulate=True)
+    if linears:
+        _route_weight_gradients(call, linears[0], tensors)
     return apply_eagerly(call, *tensors)
+
+
+def _route_weight_gradients(call: Call, linear: Any, tensors: Sequence[Any]) -> None:
+    if linear._into_main_grad:
+        call.main_grads = MainGrads.of(call.plan.gemms, tensors, accumulate=True)
+    if linear._backlog is not None:
+        call.postponed = Postponed(linear._backlog, (None, *tensors[1:]))
+
+
+def unquantized_gradients(
+    linear: Any, tensors: Sequence[Any], weights: Sequence[Any], dy: Tensor
+) -> list[Any]:
+    """Of the `tensors` of one operation's chain, from a second forward pass. `weights` are the
+    parameters themselves, which a saved tensor may only be a copy of."""
+    needs = [True, *[t is not None and t.requires_grad for t in tensors[1:]]]
+    leaves: Any = [t if t is None else t.detach().requires_grad_(n) for t, n in zip(tensors, needs)]
+    with torch.enable_grad():
+        chain = joined(leaves[0].shape[-1], (linear._chain.key,))
+        call = Call(chain.plan(Mode(None, False, False, dy.dtype, True), leaves), ops_for(dy))
+        _route_weight_gradients(call, linear, (None, *weights))
+        y = apply_eagerly(call, *leaves)
+    wanted = list(itertools.compress(leaves, needs))
+    found = iter(torch.autograd.grad(y, wanted, dy, allow_unused=True))
+    return [next(found) if needed else None for needed in needs]

@@ -13,6 +13,8 @@ from .._core.dense import Dense
 from .._core.function import Slots, Tracker
 from .._core.plan import BY_KEY, Chain, chain_of
 from .._core.stage import Stage
+from ._activation_stages import Scaled
+from ._expert_stages import GroupedProduct
 
 
 def piece_of(*stages: Stage) -> Chain:
@@ -22,10 +24,14 @@ def piece_of(*stages: Stage) -> Chain:
 
 @functools.lru_cache(maxsize=1024)
 def joined(width: int, pieces: tuple[str, ...]) -> Chain:
-    stages, gemms = [], 0
+    stages: list[Stage] = []
+    gemms = 0
     for stage in (stage for key in pieces for stage in BY_KEY[key].stages):
         if isinstance(stage, Dense):
             stage, gemms = replace(stage, index=gemms), gemms + 1
+        before = stages[-1] if stages else None
+        if isinstance(stage, GroupedProduct) and isinstance(before, Scaled) and before.is_remade:
+            stage = replace(stage, remakes=before, save_original_input=True)
         stages.append(stage)
     return chain_of(width, *stages)
 

@@ -10,6 +10,8 @@ from .._scaling import region, replay
 class Memory:
     def __init__(self) -> None:
         self.spans: dict[Any, Any] = {}  # what the registered fusions made of its operations
+        self.policy: Any = None  # of its latest pass in Python, which `quantizers` follow
+        self.quantizers: dict[str, list[Any]] | None = None
         self._log = replay.CallLog()
 
     def __reduce__(self) -> tuple[Any, ...]:

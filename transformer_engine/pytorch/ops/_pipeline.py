@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from . import fuser
+from . import _channels, fuser
 from ._custom import run_span
 from ._flow import Flow
 
@@ -30,6 +30,7 @@ def _is_watched(op: Any) -> bool:
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
         or "forward" in op.__dict__
     )
 
@@ -56,10 +57,13 @@ def items_of(modules: Iterable[Any], x: Any, options: Sequence[Options] | None) 
 
 def run(owner: Any, items: list[Item], x: Any, extra_inputs: Sequence[Tensor]) -> Any:
     """The output; in a tuple with the extra outputs, if there are any."""
-    expected = 0
+    expected, routed = 0, False
     for module, _, fusible in items:
         if fusible or _is_operation(module):
             expected += module.num_extra_inputs
+            routed = routed or (module._channels is not None and module is not owner)
+    if routed:
+        expected -= _channels.count_checked([op for op, _, _ in items if _is_operation(op)])
     if len(extra_inputs) != expected:
         raise ValueError(
             f"{type(owner).__name__} got {len(extra_inputs)} extra inputs, expected {expected}."
@@ -67,21 +71,24 @@ def run(owner: Any, items: list[Item], x: Any, extra_inputs: Sequence[Tensor]) -
     if torch.compiler.is_compiling() and not _is_traceable(items):
         from . import _compiled
 
-        return _compiled.run_outside_graph(owner, items, x, extra_inputs)
-    return run_items(owner, items, x, extra_inputs)
+        return _compiled.run_outside_graph(owner, items, x, extra_inputs, routed)
+    return run_items(owner, items, x, extra_inputs, routed)
 
 
 def _is_traceable(items: list[Item]) -> bool:
     traceable = not fuser.registered
-    for op, _, fusible in items:
-        traceable = traceable and (not fusible or (op._is_built_in and op._is_traceable()))
+    for op, options, fusible in items:
+        if fusible:  # a built-in operation's options are buffers, which a graph would copy
+            traceable = traceable and op._is_built_in and not options and op._is_traceable()
     return traceable
 
 
-def run_items(owner: Any, items: list[Item], x: Any, extra_inputs: Sequence[Tensor]) -> Any:
+def run_items(
+    owner: Any, items: list[Item], x: Any, extra_inputs: Sequence[Tensor], routed: bool
+) -> Any:
     flow, extras = Flow(x), list(extra_inputs)
-    if fuser.registered:
-        _run_with_fusions(owner, items, flow, extras)
+    if fuser.registered or routed:
+        _run_spans(owner, items, flow, _channels.Router(extras, routed))
     else:
         for item in items:
             _run_item(item, flow, extras)
@@ -98,7 +105,9 @@ def _run_item(item: Item, flow: Flow, extras: list[Tensor]) -> None:
     if fusible and module._is_built_in:
         if options:
             module._refuse(options)
-        module._extend(flow, *(_taken(extras, module) if extras else ()))
+            module._extend(flow, *_taken(extras, module), **options)
+        else:
+            module._extend(flow, *(_taken(extras, module) if extras else ()))
     elif fusible:
         run_span(fuser.span_of(module), flow, [_taken(extras, module)], [options])
     elif _is_operation(module):
@@ -110,23 +119,28 @@ def _run_item(item: Item, flow: Flow, extras: list[Tensor]) -> None:
         flow.set(module(flow.value()))
 
 
-def _run_with_fusions(owner: Any, items: list[Item], flow: Flow, extras: list[Tensor]) -> None:
-    frame = owner._memory.frame()
-    for span, own in _spans(owner, items, frame):
-        if span is None or span.is_unfused:
-            _run_item(own[0], flow, extras)
+def _run_spans(owner: Any, items: list[Item], flow: Flow, router: _channels.Router) -> None:
+    for span, own in _spans(owner, items):
+        if span is None or span.is_unfused or router.connects(span.ops):
+            for item in own:
+                ops = [item[0]] if _is_operation(item[0]) else []
+                _run_item(item, flow, router.inputs_of(item[0]) if ops else [])
+                router.collect(ops, flow.extra_outputs)
         else:
-            inputs = [_taken(extras, op) for op in span.ops]
+            inputs = [router.inputs_of(op) for op in span.ops]
             run_span(span, flow, inputs, [options for _, options, _ in own])
+            router.collect(span.ops, flow.extra_outputs)
 
 
-def _spans(
-    owner: Any, items: list[Item], frame: Any
-) -> Iterator[tuple[fuser.Span | None, list[Item]]]:
+def _spans(owner: Any, items: list[Item]) -> Iterator[tuple[fuser.Span | None, list[Item]]]:
+    if not fuser.registered:
+        yield None, items
+        return
+    frame = owner._memory.frame()
     for fusible, group in itertools.groupby(items, lambda item: item[2]):
         rest = list(group)
         if not fusible:
-            yield from ((None, [item]) for item in rest)
+            yield None, rest
             continue
         for span in fuser.spans_of(tuple(item[0] for item in rest), frame, owner._memory.spans):
             yield span, rest[: len(span.ops)]

@@ -17,6 +17,14 @@ from .._core.run import Run
 from .._core.stage import Saved, Shapes, Stage, Step, as_dtype
 
 
+def overwrite_if_asked(run: Run, weights: Sequence[Any]) -> None:
+    """Frameworks may set the weights' attribute as late as the backward pass."""
+    asking = [weight for weight in weights if getattr(weight, "overwrite_main_grad", False)]
+    run.main_grads = run.main_grads._replace(accumulate=len(asking) < len(weights))
+    for weight in asking if run.main_grads.accumulate else ():
+        weight.main_grad.zero_()
+
+
 @dataclass(frozen=True)
 class Product(Dense):
     """A GEMM whose last tensor, unless it is None, is added to the output."""
@@ -49,14 +57,12 @@ class Product(Dense):
     def _accumulate_main_grad(
         self, run: Run, step: Step, dy: Operand, saved: Sequence[Any]
     ) -> Tensor | None:
-        overwrites = getattr(run.main_grads.weights[self.index], "overwrite_main_grad", False)
-        run.main_grads = run.main_grads._replace(accumulate=not overwrites)
+        overwrite_if_asked(run, [run.main_grads.weights[self.index]])
         return super()._accumulate_main_grad(run, step, dy, saved)
 
 
-@dataclass(frozen=True)
-class ActivateKeepingFp8(Activate):
-    """Keeps its input for the backward pass in E4M3, with one measured scale."""
+class KeepsFp8(Stage):
+    """Has an activation keep its input for the backward pass in E4M3, with one measured scale."""
 
     def _cast(self, step: Step) -> Cast:
         return Cast(Scaling.CURRENT, Fp8.E4M3.in_flavour(step.setting.arch.fp8))
@@ -78,6 +84,11 @@ class ActivateKeepingFp8(Activate):
         shape = (*dy.shape[:-1], step.width)
         kept = Operand(shape, None, self._cast(step), saved.pop(), saved.pop())
         return super().backward(run, step, dy, [dequantize(run.ops, kept, step.setting.dtype)])
+
+
+@dataclass(frozen=True)
+class ActivateKeepingFp8(KeepsFp8, Activate):
+    pass
 
 
 @dataclass(frozen=True)

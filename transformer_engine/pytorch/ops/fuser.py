@@ -57,7 +57,8 @@ class Span(NamedTuple):
 
     @property
     def is_unfused(self) -> bool:
-        return self.forward[0][0] is self.backward[0][0] is self.ops[0]
+        """Whether its operations may just run in turn, and so fuse as the built-in ones do."""
+        return all(not op.is_fused_op or op._is_built_in for op, _ in self.forward + self.backward)
 
 
 def span_of(op: Any) -> Span:

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...common.recipe import Recipe
+from .._checks import check_choice, check_recipe
 from ..module._base import StatelessModule
 from ..tensor import Quantizer
-from . import _pipeline
+from . import _pipeline, _quantizers
+from ._channels import NO_CHANNELS, Channels, check_binding, rebound
 from ._custom import OperationContext
 from ._memory import Memory
 
@@ -27,6 +30,7 @@ class FusibleOperation(torch.nn.Module, metaclass=abc.ABCMeta):
     """An operation that a `Sequential` may fuse with its neighbours."""
 
     _has_own_forward = False
+    _channels: Channels | None = None
     _is_built_in = False  # it runs through `_extend`, and not through its passes
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -103,6 +107,61 @@ class BasicOperation(FusibleOperation, StatelessModule):
     def pre_fuser_forward(self, *, requires_grad: bool) -> None:
         """Called before each forward pass."""
 
+    def set_extra_input_channel(self, index: int, channel: str | None) -> BasicOperation:
+        """In a `Sequential`, take extra input `index` from the earlier operation that writes to
+        `channel`, and not from the caller. None undoes that."""
+        check_binding(self, "input", index, channel)
+        old = self._channels or NO_CHANNELS
+        self._channels = old._replace(inputs=rebound(old.inputs, index, channel))
+        return self
+
+    def set_extra_output_channel(
+        self, index: int, channel: str | None, *, output_to_caller: bool = True
+    ) -> BasicOperation:
+        """In a `Sequential`, give extra output `index` to the later operations that read `channel`,
+        and only to them unless `output_to_caller`. None undoes that."""
+        check_binding(self, "output", index, channel)
+        check_choice("output_to_caller", output_to_caller, (True, False))
+        old, bound = self._channels or NO_CHANNELS, channel and (channel, bool(output_to_caller))
+        self._channels = old._replace(outputs=rebound(old.outputs, index, bound))
+        return self
+
+    def num_quantizers(self, mode: str) -> int:
+        """How many quantizers it wants for the pass `mode`, which is "forward" or "backward"."""
+        return 0
+
+    def get_quantizer_roles(self, mode: str) -> list[Any] | None:
+        """For each quantizer, something whose `tensor_type` says what it is for. With None, forward
+        ones are in turn for an input, a weight and an output, and backward ones for gradients."""
+        return None
+
+    def _quantized_tensors(self, mode: str) -> tuple[str, ...]:
+        return _quantizers.TENSOR_TYPES[mode]
+
+    def reset_recipe_state(self, *, recipe: Recipe | None) -> None:
+        """Make the quantizers of `recipe`, where None means no FP8. It is called before a pass
+        whose recipe is not that of the last."""
+        check_recipe(recipe)
+        self._memory.quantizers = None if recipe is None else _quantizers.made_for(self, recipe)
+
+    def get_quantizer(self, mode: str, index: int) -> Quantizer | None:
+        """In either of its passes: a quantizer of the forward pass's recipe, or None without FP8.
+        Under delayed scaling it measures its own scale."""
+        check_choice("mode", mode, _quantizers.TENSOR_TYPES)
+        if not 0 <= index < (count := self.num_quantizers(mode)):
+            name = type(self).__name__
+            raise IndexError(f"index is {index}, but {name} has {count} {mode} quantizers.")
+        quantizers = self._memory.quantizers
+        return None if quantizers is None else quantizers[mode][index]
+
+    def get_input_quantizer(self) -> Quantizer | None:
+        """Its first forward quantizer, if it has any."""
+        return self.get_quantizer("forward", 0) if self.num_quantizers("forward") else None
+
+    def get_grad_output_quantizer(self) -> Quantizer | None:
+        """Its first backward quantizer, if it has any."""
+        return self.get_quantizer("backward", 0) if self.num_quantizers("backward") else None
+
     def op_forward(
         self,
         ctx: OperationContext,
@@ -173,7 +232,9 @@ class FusedOperation(FusibleOperation):
 
     @property
     def num_extra_inputs(self) -> int:
-        return sum(op.num_extra_inputs for op in self.basic_ops)
+        """Those that no channel gives."""
+        bound = sum(len(op._channels.inputs) for op in self._parts() if op._channels)
+        return sum(op.num_extra_inputs for op in self._parts()) - bound
 
     def forward(
         self,

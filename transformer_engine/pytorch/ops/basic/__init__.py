@@ -10,6 +10,7 @@ from ._activations import (
     ReGLU,
     ReLU,
     SiLU,
+    SiTUGLU,
     SReGLU,
     SReLU,
     SwiGLU,
@@ -19,6 +20,8 @@ from ._elementwise import Bias, ConstantScale, Dropout, Quantize
 from ._linear import BasicLinear
 from ._norms import L2Normalization, LayerNorm, RMSNorm
 from ._routing import AddExtraInput, Identity, MakeExtraOutput, Reshape
+from ._scaled import ScaledClampedQGeGLU, ScaledSiTUGLU, ScaledSReLU, ScaledSwiGLU, ScaledTanhSReLU
+from .grouped_linear import GroupedLinear, is_op_fuser_grouped_tensor_path_supported
 
 __all__ = [
     "GEGLU",
@@ -34,6 +37,7 @@ __all__ = [
     "ClampedSwiGLU",
     "ConstantScale",
     "Dropout",
+    "GroupedLinear",
     "Identity",
     "L2Normalization",
     "LayerNorm",
@@ -46,6 +50,13 @@ __all__ = [
     "Reshape",
     "SReGLU",
     "SReLU",
+    "ScaledClampedQGeGLU",
+    "ScaledSReLU",
+    "ScaledSiTUGLU",
+    "ScaledSwiGLU",
+    "ScaledTanhSReLU",
     "SiLU",
+    "SiTUGLU",
     "SwiGLU",
+    "is_op_fuser_grouped_tensor_path_supported",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ class BuiltIn(BasicOperation, ChainModule):
     for a subclass that overrides them. `_chain`, if it has one, holds its stages."""
 
     _is_built_in = True
+    _OPTIONS: ClassVar[tuple[str, ...]] = ()  # of a call, which `_extend` then takes
 
     def _extend(self, flow: Flow, *extra_inputs: Tensor) -> None:
         """Add stages to `flow`, or set its value."""
@@ -33,8 +34,9 @@ class BuiltIn(BasicOperation, ChainModule):
         return True
 
     def _refuse(self, options: dict[str, Any]) -> None:
-        if options:
-            raise TypeError(f"{type(self).__name__} has no option {next(iter(options))!r}.")
+        for name in options:
+            if name not in self._OPTIONS:
+                raise TypeError(f"{type(self).__name__} has no option {name!r}.")
 
     def _save(self, ctx: OperationContext, x: Tensor) -> None:
         """Leave in `ctx` what a backward pass needs."""

@@ -120,6 +120,9 @@ class Quantize(BuiltIn):
     def _is_traceable(self) -> bool:
         return False  # a graph cannot hold quantized tensors
 
+    def num_quantizers(self, mode: str) -> int:
+        return int(self._forward if mode == "forward" else self._backward)
+
     def _casts(self, x: Tensor) -> tuple[Any, Any]:
         """Of the value and of its gradient. None leaves one as it is."""
         frame = self._memory.frame()

@@ -23,10 +23,48 @@ from . import _functional
 from ._base import Gradients, WithParameters, alone
 from ._collectives import shape_after
 
-_AS_TORCH_DOES = functools.partial(torch.nn.init.kaiming_uniform_, a=math.sqrt(5))
+AS_TORCH_DOES = functools.partial(torch.nn.init.kaiming_uniform_, a=math.sqrt(5))
 
 
-class BasicLinear(WithParameters, GemmModule):
+class WithWeights(WithParameters, GemmModule):
+    """What the linear operations share."""
+
+    def __init__(
+        self, in_features: int, out_features: int, rng_tracker: Any, into_main_grad: bool
+    ) -> None:
+        super().__init__()
+        check_size("in_features", in_features)
+        check_size("out_features", out_features)
+        self.in_features, self.out_features = int(in_features), int(out_features)
+        self._into_main_grad, self._rng_tracker = bool(into_main_grad), rng_tracker
+        self._weight_format = _model_init.local.format
+
+    def _create(self, specs: dict[str, Spec], dtype: torch.dtype | None, device: Device) -> None:
+        self._scaler.shapes = tuple(spec.shape for spec in specs.values())
+        super()._create(specs, dtype, device)
+
+    def _fork_rng(self) -> Any:
+        return super()._fork_rng() if self._rng_tracker is None else self._rng_tracker().fork()
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        super()._apply(*arguments, **options)
+        quantize_again(self, self._specs, self._weight_format)
+        return self
+
+    def _is_traceable(self) -> bool:
+        traceable = not self._into_main_grad and self._backlog is None
+        for name in self._specs:
+            traceable = traceable and not hasattr(self._tensor(name), "_operand")
+        return traceable
+
+    def num_quantizers(self, mode: str) -> int:
+        return self._GEMMS * len(self._quantized_tensors(mode))
+
+    def _quantized_tensors(self, mode: str) -> tuple[str, ...]:
+        return ("input", "weight") if mode == "forward" else ("grad_output",)
+
+
+class BasicLinear(WithWeights):
     """`y = x @ weight.T`, in the dtype of `torch.autocast` or of `weight`, and in FP8 under
     `autocast`. `weight` is [out_features, in_features].
 
@@ -56,10 +94,9 @@ class BasicLinear(WithParameters, GemmModule):
         accumulate_into_main_grad: bool = False,
         userbuffers_options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__()
-        check_size("in_features", in_features)
-        check_size("out_features", out_features)
-        self.in_features, self.out_features = int(in_features), int(out_features)
+        super().__init__(
+            in_features, out_features, rng_state_tracker_function, accumulate_into_main_grad
+        )
         self._collective = stage = _functional.collective_of(
             tensor_parallel_mode, tensor_parallel_group, sequence_parallel
         )
@@ -73,30 +110,15 @@ class BasicLinear(WithParameters, GemmModule):
         self.local_in_features = divide("in_features", self.in_features, size, by_rows)
         self.local_out_features = divide("out_features", self.out_features, size, by_columns)
 
-        self._into_main_grad = bool(accumulate_into_main_grad)
-        self._rng_tracker = rng_state_tracker_function
-        self._weight_format = _model_init.local.format
         shape = (self.local_out_features, self.local_in_features)
-        self._scaler.shapes = (shape,)
         split = int(mode == "row") if stage else None
-        self._create({"weight": Spec(shape, _AS_TORCH_DOES, split, random=True)}, dtype, device)
+        self._create({"weight": Spec(shape, AS_TORCH_DOES, split, random=True)}, dtype, device)
 
     def _build_chains(self) -> None:
         stages: list[Any] = [Product("", self.local_out_features)]
         if self._collective is not None:
             stages.insert(int(self._sums_over_ranks), self._collective)
         self._chain = piece_of(*stages)
-
-    def _fork_rng(self) -> Any:
-        return super()._fork_rng() if self._rng_tracker is None else self._rng_tracker().fork()
-
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
-        super()._apply(*arguments, **options)
-        quantize_again(self, self._specs, self._weight_format)
-        return self
-
-    def _is_traceable(self) -> bool:
-        return not (self._into_main_grad or hasattr(self.weight, "_operand"))
 
     def _extend(self, flow: Flow, *extra_inputs: Tensor) -> None:
         self._multiply(flow, self._tensor("weight"))
