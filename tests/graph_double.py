@@ -1,7 +1,7 @@
 """`torch.cuda`'s graphs for CPU tensors.
 
     with graphs_on(device):
-        model = te.make_graphed_callables(model, (x,))  # or torch.cuda.graph(torch.cuda.CUDAGraph())
+        model = te.make_graphed_callables(model, (x,))  # or torch.cuda.graph(...)
 
 On a GPU that does nothing. On the CPU it puts in a double that is as strict as the real thing:
 
@@ -93,7 +93,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if types:
+        if set(types) - {torch.Tensor, torch.nn.Parameter}:
             return NotImplemented
         if op.namespace == "transformer_engine":  # Python, which a replay skips
             with self:

@@ -13,6 +13,9 @@ from ._backend.device import arch_of, current_device
 from ._checks import check_recipe
 from ._collectives import group_of
 from ._scaling import region
+from ._scaling.custom import DelayedScalingRequest as DelayedScalingRequest
+from ._scaling.custom import QuantizerRequest as QuantizerRequest
+from ._scaling.custom import QuantizerRole as QuantizerRole
 from ._tracing import assume_constant
 from .tensor import _model_init
 
@@ -49,8 +52,8 @@ def is_mxfp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
 
 
 def is_nvfp4_available(return_reason: bool = False) -> bool | tuple[bool, str]:
-    """False: this library has no NVFP4 recipe."""
-    return _answer("This library has no NVFP4 recipe.", return_reason)
+    """True: `NVFP4BlockScaling` is exact on every device, and fast on none."""
+    return _answer("", return_reason)
 
 
 def is_bf16_available(return_reason: bool = False) -> bool | tuple[bool, str]:
@@ -85,13 +88,13 @@ class autocast(ContextDecorator):
         if isinstance(enabled, Recipe):
             raise TypeError("enabled is a recipe, expected a bool. Write autocast(recipe=...).")
         if _graph:
-            raise NotImplementedError("_graph is True, but only make_graphed_callables may set it.")
+            raise NotImplementedError("_graph is True, expected False. Use make_graphed_callables.")
         self._enabled, self._calibrating = bool(enabled), bool(calibrating)
         self._recipe = _DEFAULT_RECIPE if recipe is None else recipe
         self._group = amax_reduction_group
 
     def __enter__(self) -> None:
-        if self._enabled and (reason := _why_no_fp8()):
+        if self._enabled and (reason := _why_no_fp8()) and self._recipe._policy.needs_fp8:
             raise RuntimeError(reason)
         policy = self._recipe._policy if self._enabled or self._calibrating else None
         shares = policy is not None and policy.history is not None and policy.history.reduce
@@ -160,6 +163,11 @@ def check_fp8_support() -> tuple[bool, str]:
     """`is_fp8_available(return_reason=True)`."""
     reason = _why_no_fp8()
     return not reason, reason
+
+
+def check_nvfp4_support() -> tuple[bool, str]:
+    """`is_nvfp4_available(return_reason=True)`."""
+    return True, ""
 
 
 check_mxfp8_support = check_fp8_block_scaling_support = check_fp8_support

@@ -26,7 +26,6 @@ from .scaler import Scaler
 # Orders the amaxes before the update, where an autocast begins and ends inside one graph.
 ORDER = torch.zeros(1, device="cpu")
 
-_backward_region = region.COMPILED_BACKWARD
 _ops = torch.ops.transformer_engine
 
 
@@ -60,8 +59,8 @@ def forward_scales(anchor: Tensor, handle: Tensor, slots: int, policy: str, *cal
         BY_KEY[policy], enabled, calibrating, Group(group, ranks) if group else None
     )
     if region.in_backward():
-        frame.region = _backward_region
-        _backward_region.finish_after_backward()
+        frame.region = region.COMPILED_BACKWARD
+        region.COMPILED_BACKWARD.finish_after_backward()
         tracker = scaler.repeat(frame, anchor.device, scaler.log.find(has_backward))
     else:
         frame.region, frame.trains = region.local.thread.compiled, region.local.thread.frame.trains
@@ -88,8 +87,8 @@ def record_amaxes(anchor: Tensor, handle: Tensor, amaxes: Tensor, forward: bool)
     latest = (state.forward if forward else state.backward).amax_history.data[0]
     torch.maximum(latest, amaxes, out=latest)
     if not forward:
-        _backward_region.states[state] = None
-        _backward_region.finish_after_backward()
+        region.COMPILED_BACKWARD.states[state] = None
+        region.COMPILED_BACKWARD.finish_after_backward()
 
 
 @_op("(Tensor(a!) anchor) -> ()")

@@ -1,0 +1,77 @@
+"""Warm-up runs a model for real. This puts aside all that it would change, and then back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.postponed import Backlog
+from .._scaling import registry
+from . import gpu
+
+
+class Untouched(contextlib.ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[int, Any] = {}
+        self._main_grads = self.enter_context(contextlib.ExitStack())
+        self._scratch: dict[Any, Tensor] = {}
+
+    def protect_globals(self, device: torch.device) -> None:
+        """Random streams and delayed scales. Modules that run get scales that are the graph's."""
+        for generator in gpu.generators(device):
+            self.callback(generator.set_state, generator.get_state())
+        for scaler in filter(None, map(registry.find, range(registry.count()))):
+            self._replace(scaler, "state", None)
+            self._replace(scaler, "enabled", scaler.enabled)
+        # Casts that torch.autocast keeps would outlive a change of the weights.
+        self.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
+
+    def protect_module(self, module: Any) -> None:
+        if not self._is_new(module):
+            return
+        self.protect_leaves(module.parameters(recurse=False))
+        for buffer in filter(self._is_new, module.buffers(recurse=False)):
+            self.callback(buffer.data.copy_, buffer.detach().clone())
+        if hasattr(module, "_cached_weights"):
+            self._replace(module, "_cached_weights", (None, None))
+        if getattr(module, "_backlog", None) is not None:
+            self._replace(module, "_backlog", Backlog())
+
+    def protect_leaves(self, leaves: Iterable[Any]) -> None:
+        """Their gradients, and their hooks, which run when a replay hands a gradient over."""
+        for leaf in filter(self._is_new, leaves):
+            self._replace(leaf, "grad", None)
+            for hooks in filter(None, (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)):
+                self.callback(hooks.update, hooks.copy())
+                hooks.clear()
+            if hasattr(leaf, "grad_added_to_main_grad"):
+                self._replace(leaf, "grad_added_to_main_grad", False)
+            if isinstance(total := getattr(leaf, "main_grad", None), Tensor):
+                self._main_grads.callback(setattr, leaf, "main_grad", total)
+                leaf.main_grad = self._scratch_like(total)
+
+    def end_warm_up(self) -> None:
+        """A capture changes no values, and needs each `main_grad` at its real address."""
+        self._main_grads.close()
+        self._scratch.clear()
+
+    def _scratch_like(self, tensor: Tensor) -> Tensor:
+        kind = (tensor.shape, tensor.dtype, tensor.device)
+        if kind not in self._scratch:
+            self._scratch[kind] = torch.zeros_like(tensor)
+        return self._scratch[kind]
+
+    def _is_new(self, thing: Any) -> bool:
+        known, self._seen[id(thing)] = id(thing) in self._seen, thing
+        return not known
+
+    def _replace(self, owner: Any, name: str, value: Any) -> None:
+        self.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
