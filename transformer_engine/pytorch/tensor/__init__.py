@@ -20,6 +20,7 @@ from .float8_tensor import (
 )
 from .identity_tensor import IdentityQuantizer, IdentityTensor, IdentityTensorStorage
 from .mxfp8_tensor import MXFP8Quantizer, MXFP8Tensor, MXFP8TensorStorage
+from .nvfp4_tensor import NVFP4Quantizer, NVFP4Tensor, NVFP4TensorStorage
 
 __all__ = [
     "Float8BlockQuantizer",
@@ -35,6 +36,9 @@ __all__ = [
     "MXFP8Quantizer",
     "MXFP8Tensor",
     "MXFP8TensorStorage",
+    "NVFP4Quantizer",
+    "NVFP4Tensor",
+    "NVFP4TensorStorage",
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "Quantizer",

@@ -16,7 +16,14 @@ from ..constants import DType
 from . import _operands
 from ._operands import FORMS, forms_of
 from ._shard import WeightShard
-from ._storage import BuiltInStorage, Change, QuantizedTensorStorage, State, checked_form
+from ._storage import (
+    BuiltInStorage,
+    Change,
+    QuantizedTensorStorage,
+    State,
+    replacement,
+    wanted_forms,
+)
 
 
 def _as_dtype(format: Fp8) -> DType:
@@ -47,12 +54,8 @@ class Fp8Storage(BuiltInStorage):
 
     @_rowwise_data.setter
     def _rowwise_data(self, data: Tensor) -> None:
-        old = self._operand.data
-        if old is None or self._whole is not None:
-            raise RuntimeError("Only row-wise data that a whole tensor holds can be replaced.")
-        if not data.is_contiguous() or data.device != old.device:
-            raise ValueError(f"The row-wise data must be contiguous, and on {old.device}.")
-        self._operand.data = checked_form("The row-wise data", data, torch.uint8, old.shape)
+        old = self._operand.data if self._whole is None else None
+        self._operand.data = replacement(old, data)
 
     @property
     def _columnwise_data(self) -> Tensor | None:
@@ -76,19 +79,15 @@ class Fp8Storage(BuiltInStorage):
         self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
     ) -> None:
         """Drop a form (False), or make it from the other (True), which needs a per-tensor scale."""
+        operand = source = (self if self._whole is None else self._whole)._operand
+        per_tensor = operand.cast.scaling <= Scaling.CURRENT
+        wanted = wanted_forms(self, rowwise_usage, columnwise_usage, per_tensor)
         held = list(self.get_usages().values())
-        asked = zip(held, (rowwise_usage, columnwise_usage), strict=True)
-        wanted = [now if usage is None else bool(usage) for now, usage in asked]
         if wanted == held:
             return
-        if not any(wanted):
-            raise ValueError("rowwise_usage and columnwise_usage would leave no data.")
-        operand = source = (self if self._whole is None else self._whole)._operand
         if self._whole is not None and not _operands.is_same_matrix(operand, self):  # type: ignore[arg-type]
             raise RuntimeError("A view of a part has no forms of its own. Clone it first.")
-        if any(new > now for new, now in zip(wanted, held, strict=True)):
-            if operand.cast.scaling > Scaling.CURRENT:
-                raise RuntimeError("Block-scaled data cannot be transposed. Quantize it again.")
+        if not all(held):
             source = _operands.with_both_forms(operand)
         for i, form in enumerate(forms_of(source)):
             setattr(operand, FORMS[i], form if wanted[i // 2] else None)
@@ -145,16 +144,10 @@ class Fp8Storage(BuiltInStorage):
         mine, theirs = self._operand, getattr(source, "_operand", None)
         if theirs is None or not _operands.same_kind(mine.cast, theirs.cast):
             return False
-        held = source.get_usages()
-        if any(wanted and not held[form] for form, wanted in self.get_usages().items()):
-            if mine.cast.scaling <= Scaling.CURRENT:
-                theirs = _operands.with_both_forms(theirs)
-            else:  # only the missing form stays as this leaves it
-                self.quantize_(source._dequantized(False, torch.float32).to(self.device))
+        if mine.cast.scaling <= Scaling.CURRENT and source.get_usages() != self.get_usages():
+            theirs = _operands.with_both_forms(theirs)
         theirs = _operands.in_format(theirs, mine.cast.format)
-        for form, values in zip(forms_of(mine), forms_of(theirs), strict=True):
-            if form is not None and values is not None:
-                form.copy_(values)
+        self._copy_forms(source, forms_of(mine), forms_of(theirs))
         return True
 
     def _as_shard(self, zeros: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Weights that are kept only in FP8."""
+"""Weights that are kept only in FP8 or FP4."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...common._formats import Cast
+from ...common._formats import Cast, Fp4Cast
 from ...common.recipe import DelayedScaling, Recipe
 from .._checks import check_recipe
 from ._edges import quantizer_for
 
 
 class WeightFormat(NamedTuple):
-    cast: Cast
+    cast: Cast | Fp4Cast
     keeps_initial_values: bool
 
     def parameter(self, values: Tensor, requires_grad: bool) -> Any:
@@ -51,7 +51,13 @@ def quantized_model_init(
     unquantized first values, on the CPU, until its `clear_high_precision_init_val()`.
     """
     check_recipe(recipe)
-    cast = (recipe or DelayedScaling(backward_override=None))._policy.weight
+    policy = (recipe or DelayedScaling(backward_override=None))._policy
+    if enabled and policy.factory is not None:
+        raise NotImplementedError(
+            "recipe is a CustomRecipe, which quantized_model_init does not support. Pass the "
+            "recipe whose format the weights are to have, or leave them unquantized."
+        )
+    cast = policy.casts[1]
     outer = local.format
     local.format = WeightFormat(cast, preserve_high_precision_init_val) if enabled else None
     try:

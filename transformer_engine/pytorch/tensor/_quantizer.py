@@ -82,7 +82,9 @@ class Quantizer:
 
     def __repr__(self) -> str:
         shown = (bool, int, float, str, torch.dtype)
-        options = (f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, shown))
+        options = (
+            f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, shown) and k[0] != "_"
+        )
         return f"{type(self).__name__}({', '.join(options)})"
 
     def _on(self, device: torch.device) -> Quantizer:
@@ -113,7 +115,11 @@ def _computing_in(result: Any, dtype: torch.dtype) -> Any:
 
 
 class BuiltInQuantizer(Quantizer):
-    """The base of this package's quantizers."""
+    """The base of this package's quantizers.
+
+    A class may have its own `_as_cast`: the cast, in OCP's formats, if that says all there is about
+    the quantizer. A custom recipe then needs no object, and can use the fused kernels.
+    """
 
     _TENSOR: ClassVar[Any]
 
@@ -201,6 +207,10 @@ class Fp8Quantizer(BuiltInQuantizer):
 
     def _cast(self, device: torch.device) -> Cast:
         raise NotImplementedError
+
+    def _ocp_cast(self) -> Cast:
+        cast = self._cast(torch.device("cpu"))
+        return cast._replace(format=cast.format.in_flavour("ocp"))
 
     def _scaling_tensors(self, x: Tensor, cast: Cast) -> tuple[Cast, Tensor | None, Tensor | None]:
         """The cast to run, with its scale and amax."""

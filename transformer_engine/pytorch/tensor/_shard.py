@@ -103,6 +103,6 @@ class WeightShard(Tensor):
 
 def _holds_whole_blocks(scaling: Scaling, rows: int, ranks: int) -> bool:
     """Whether the shards' scales, one after another, are the whole weight's."""
-    if scaling == Scaling.MX_1D:
-        return rows % 128 == 0 and rows % ranks == 0
+    if scaling >= Scaling.MX_1D:
+        return rows % 128 == 0 and rows % (scaling.block[0] * ranks) == 0
     return scaling == Scaling.BLOCK_2D and rows % (128 * ranks) == 0

@@ -186,6 +186,14 @@ class BuiltInStorage(QuantizedTensorStorage):
     def _state(self) -> State:
         return {name: getattr(self, name) for name in (self._CONTENT, "_dtype", "_quantizer")}
 
+    def _copy_forms(self, source: Any, mine: Sequence[Any], theirs: Sequence[Any]) -> None:
+        pairs = [(form, new) for form, new in zip(mine, theirs, strict=True) if form is not None]
+        if any(new is None for _, new in pairs):  # only the missing form stays as this leaves it
+            self.quantize_(source._dequantized(False, torch.float32).to(self.device))
+        for form, new in pairs:
+            if new is not None:
+                form.copy_(new)
+
     def _forms_note(self) -> str:
         return "forms=" + "+".join(form for form, held in self.get_usages().items() if held)
 
@@ -207,6 +215,28 @@ def _restore_storage(kind: Any, packed: State) -> Any:
     self = object.__new__(kind)
     vars(self).update(kind._unpacked_state(packed, None))
     return self
+
+
+def wanted_forms(
+    storage: QuantizedTensorStorage, rowwise: bool | None, columnwise: bool | None, transposes: bool
+) -> list[bool]:
+    """Which of the two a storage is to hold after `update_usage`."""
+    held = list(storage.get_usages().values())
+    wanted = [now if new is None else bool(new) for now, new in zip(held, (rowwise, columnwise))]
+    if not any(wanted):
+        raise ValueError("rowwise_usage and columnwise_usage would leave no data.")
+    if not transposes and any(new > now for new, now in zip(wanted, held, strict=True)):
+        raise RuntimeError("Block-scaled data cannot be transposed. Quantize it again.")
+    return wanted
+
+
+def replacement(old: Tensor | None, new: Any) -> Tensor:
+    """Other memory for row-wise data, in its shape."""
+    if old is None:
+        raise RuntimeError("Only row-wise data that a whole tensor holds can be replaced.")
+    if isinstance(new, Tensor) and (not new.is_contiguous() or new.device != old.device):
+        raise ValueError(f"The new row-wise data must be contiguous, and on {old.device}.")
+    return checked_form("The new row-wise data", new, torch.uint8, old.shape)
 
 
 def checked_form(name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

@@ -244,8 +244,8 @@ class QuantizedTensor(Tensor, Quantized):  # type: ignore[misc]
 
     def _copied(self, change: Change) -> Any:
         state = self._changed_state(change)
-        tensors = _operands.forms_of(state["_operand"]) if "_operand" in state else state
-        tensor = _assembled(type(self), self.shape, self.dtype, state, tensors)
+        device = change(torch.empty(0, dtype=torch.uint8, device=self.device)).device
+        tensor = _assembled(type(self), self.shape, self.dtype, device, state)
         if tensor._quantizer is not None:
             tensor._quantizer = tensor._quantizer._on(tensor.device)
         return tensor
@@ -265,12 +265,8 @@ def check_source(src: Any, dst: Any) -> None:
         )
 
 
-def _assembled(kind: Any, shape: Any, dtype: torch.dtype, state: State, inner: Any) -> Any:
-    """It is where the tensors in `inner` are, which `map_location` or a move has decided."""
-    devices = [tensor.device for tensor in tensors_in(inner)]
-    tensor = Tensor._make_wrapper_subclass(
-        kind, shape, dtype=dtype, device=next(iter(devices), None)
-    )
+def _assembled(kind: Any, shape: Any, dtype: torch.dtype, device: Any, state: State) -> Any:
+    tensor = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
     vars(tensor).update(state)
     return tensor
 
@@ -282,7 +278,8 @@ def _restore(
     if not issubclass(kind, QuantizedTensor):
         raise TypeError(f"A pickled tensor is a {kind.__name__}, expected a quantized tensor.")
     state = {**attributes, **kind._unpacked_state(packed, shape)}
-    return _assembled(kind, shape, dtype, state, packed).requires_grad_(requires_grad)
+    device = next((tensor.device for tensor in tensors_in(packed)), None)  # after map_location
+    return _assembled(kind, shape, dtype, device, state).requires_grad_(requires_grad)
 
 
 def _rebuild(kind: Any, operand: Operand, dtype: torch.dtype, quantizer: Any, grad: bool) -> Tensor:

@@ -101,3 +101,6 @@ class Float8BlockQuantizer(Fp8Quantizer):
         scaling = Scaling.BLOCK_2D if self.block_scaling_dim == 2 else Scaling.BLOCK_1D
         format = format_on(self.dtype, device)
         return Cast(scaling, format, bool(self.force_pow_2_scales), self.amax_epsilon)
+
+    def _as_cast(self) -> Cast:
+        return self._ocp_cast()

@@ -126,6 +126,7 @@ class Float8CurrentScalingQuantizer(Fp8Quantizer):
     """
 
     _TENSOR = Float8Tensor
+    _amax_is_given = True  # in older pickles, which do not say
 
     def __init__(
         self,
@@ -146,7 +147,7 @@ class Float8CurrentScalingQuantizer(Fp8Quantizer):
         device = resolve_device(device)
         self.dtype, self.scale, self.use_existing_amax = fp8_dtype, scale, use_existing_amax
         self.amax = torch.zeros(1, dtype=torch.float32, device=device) if amax is None else amax
-        self.with_amax_reduction = with_amax_reduction
+        self.with_amax_reduction, self._amax_is_given = with_amax_reduction, amax is not None
         self.amax_reduction_group = amax_reduction_group
         self.force_pow_2_scales, self.amax_epsilon = force_pow_2_scales, amax_epsilon
         self._cast(device)
@@ -154,6 +155,11 @@ class Float8CurrentScalingQuantizer(Fp8Quantizer):
     def _cast(self, device: torch.device) -> Cast:
         format = format_on(self.dtype, device)
         return Cast(Scaling.CURRENT, format, bool(self.force_pow_2_scales), self.amax_epsilon)
+
+    def _as_cast(self) -> Cast | None:
+        watched = self.scale is not None or self._amax_is_given
+        reads_more = self.use_existing_amax or self.with_amax_reduction
+        return None if watched or reads_more else self._ocp_cast()
 
     def _shared_by(self, group: Any, device: torch.device) -> Float8CurrentScalingQuantizer:
         """One like it, for the parts of a tensor that the ranks of `group` hold."""

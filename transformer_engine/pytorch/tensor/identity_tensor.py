@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...common._formats import PLAIN, Cast
 from .._checks import FLOATS, check_choice, check_tensor
 from ._quantizer import BuiltInQuantizer, Quantizer, plain_input
 from ._storage import BuiltInStorage, QuantizedTensorStorage, State
@@ -93,6 +94,9 @@ class IdentityQuantizer(BuiltInQuantizer):
     def quantize_impl(self, tensor: Tensor) -> Any:
         """The tensor or storage. `quantize` adds the checks and the gradient."""
         return super().quantize_impl(self._content(tensor, True, True))
+
+    def _as_cast(self) -> Cast | None:
+        return PLAIN if self.dtype is None else None
 
     def _content(self, x: Tensor, rowwise: bool, columnwise: bool) -> Tensor:
         return plain_input(x, rowwise, columnwise).detach().to(self.dtype or x.dtype)

@@ -104,3 +104,6 @@ class MXFP8Quantizer(Fp8Quantizer):
     def _cast(self, device: torch.device) -> Cast:
         scaling = Scaling.MX_2D if self.with_2d_quantization else Scaling.MX_1D
         return Cast(scaling, format_on(self.dtype, device))
+
+    def _as_cast(self) -> Cast:
+        return self._ocp_cast()
