@@ -1,4 +1,4 @@
-"""The one function of NVIDIA's PyTorch binding that data loaders call, Megatron's among them."""
+"""What programs take from NVIDIA's PyTorch binding: its dtypes, and a data loaders' function."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from torch import Tensor
 from transformer_engine.pytorch.attention._context.split import Split as _Split
 from transformer_engine.pytorch.attention._context.split import held as _held
 from transformer_engine.pytorch.attention._sequences import check_offsets as _check_offsets
+from transformer_engine.pytorch.constants import DType
 
-__all__ = ["thd_get_partitioned_indices"]
+__all__ = ["DType", "thd_get_partitioned_indices"]
 
 
 def thd_get_partitioned_indices(

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..common._arch import Arch
 from ..common._attention_backends import ORDER, why_off
 from ..common._attention_rules import NAMES, why_absent
+from ..common._recipe_names import RECIPES
 from .machine import Machine
-from .recipes import RECIPES
 
 _PACKAGES = ("aiter-triton", "flash-attn")  # the attention back ends that a user installs
 _PLATFORMS = {"cudnn": ("cuda",), "triton": ("hip", "cuda")}  # of those that only some cards have

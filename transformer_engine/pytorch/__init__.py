@@ -2,6 +2,7 @@
 
 from . import ops, optimizers
 from ._backend.report import backends_used
+from ._convert import Conversion, convert
 from ._scaling.custom import DelayedScalingRequest, QuantizerRequest, QuantizerRole
 from .attention import (
     DotProductAttention,
@@ -52,17 +53,30 @@ from .tensor import (
     Float8Quantizer,
     Float8Tensor,
     Float8TensorStorage,
+    IdentityQuantizer,
+    IdentityTensor,
+    IdentityTensorStorage,
     MXFP8Quantizer,
     MXFP8Tensor,
     MXFP8TensorStorage,
     QuantizedTensor,
     QuantizedTensorStorage,
     Quantizer,
+    prepare_for_saving,
+    restore_from_func_ctx,
+    restore_from_saved,
 )
 from .transformer import TransformerLayer
+from .utils import (
+    deinterleave_glu_tensor,
+    get_cudnn_version,
+    get_device_compute_capability,
+    interleave_glu_tensor,
+)
 
 __all__ = [
     "CPLoadBalancingStrategy",
+    "Conversion",
     "CudaRNGStatesTracker",
     "DType",
     "DelayedScalingRequest",
@@ -77,6 +91,9 @@ __all__ = [
     "Fp8Padding",
     "Fp8Unpadding",
     "GroupedLinear",
+    "IdentityQuantizer",
+    "IdentityTensor",
+    "IdentityTensorStorage",
     "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
@@ -98,12 +115,17 @@ __all__ = [
     "autocast",
     "backends_used",
     "checkpoint",
+    "convert",
+    "deinterleave_glu_tensor",
     "destroy_ub",
     "fp8_autocast",
     "fp8_model_init",
     "get_cpu_offload_context",
+    "get_cudnn_version",
     "get_default_recipe",
+    "get_device_compute_capability",
     "initialize_ub",
+    "interleave_glu_tensor",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
@@ -118,5 +140,8 @@ __all__ = [
     "ops",
     "optimizers",
     "parallel_cross_entropy",
+    "prepare_for_saving",
     "quantized_model_init",
+    "restore_from_func_ctx",
+    "restore_from_saved",
 ]

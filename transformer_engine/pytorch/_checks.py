@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from ..common._checks import check_choice, check_size, divide
 from ..common.recipe import Recipe
@@ -10,6 +13,15 @@ from ..common.recipe import Recipe
 __all__ = ["FLOATS", "check_choice", "check_recipe", "check_size", "check_tensor", "divide"]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def prepared_input(name: str, x: Any) -> Tensor:
+    if type(x) is not Tensor:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} is a {type(x).__name__}, expected a tensor.")
+        if hasattr(x, "_operand"):  # a quantized tensor
+            return x.dequantize()
+    return x
 
 
 def check_recipe(recipe: object) -> None:

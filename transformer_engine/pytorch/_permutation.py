@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._backend.moe.ops import moe_ops
-from ._checks import FLOATS
+from ._checks import FLOATS, prepared_input
 from ._core.stage import as_dtype
-from .module._base import prepared_input
 
 
 def checked_values(

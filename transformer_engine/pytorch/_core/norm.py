@@ -68,5 +68,7 @@ class Norm(Stage):
             dy.plain, x, skip, gamma, mean, rstd, dgamma, dbeta, team_sums,
             self.zero_centered_gamma, *sink,
         )  # fmt: skip
-        grads = (dgamma, dbeta if step.needs_grads[1] else None)
-        return dx, (*grads, dx.plain) if self.opens_skip else grads
+        # In a graph, delayed scaling hangs its amaxes on a gradient, which must be a wanted one.
+        needs = step.needs_grads
+        grads = (dgamma if needs[0] else None, dbeta if needs[1] else None)
+        return dx, (*grads, dx.plain if needs[2] else None) if self.opens_skip else grads

@@ -108,6 +108,12 @@ def state_for(
             scales._converted(policy.history.length, format, device)
             for scales, format in zip(both, formats, strict=True)
         )
+    is_new = old is None or forward is not old.forward or backward is not old.backward
+    if is_new and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A graph would reset the delayed scales at each replay. "
+            "Run a step under this recipe before the capture."
+        )
     state = ScalingState(forward, backward, policy.history)
     state.key = (policy, group, device)
     return state

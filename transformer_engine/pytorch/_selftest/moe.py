@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ..._diagnostics.recipes import RECIPES
+from ...common._recipe_names import RECIPES
 from .. import permutation, router
 from .._backend.device import arch_of
 from .._backend.moe import ops

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ..._diagnostics.recipes import RECIPES
+from ...common._recipe_names import RECIPES
 from ...common.recipe import Recipe
 from .._backend.device import arch_of
 from .._backend.dispatch import ops_on

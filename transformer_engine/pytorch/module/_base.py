@@ -11,6 +11,7 @@ from torch import Tensor
 from .._backend import ops_for
 from .._backend.device import compute_dtype
 from .._checks import check_choice
+from .._checks import prepared_input as prepared_input
 from .._core.dense import MainGrads
 from .._core.function import Call, apply_eagerly
 from .._core.operand import Operand
@@ -56,15 +57,6 @@ class ChainModule(StatelessModule):
         except Exception:
             self.__dict__[name] = previous
             raise
-
-
-def prepared_input(name: str, x: Any) -> Tensor:
-    if type(x) is not Tensor:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} is a {type(x).__name__}, expected a tensor.")
-        if hasattr(x, "_operand"):  # a quantized tensor
-            return x.dequantize()
-    return x
 
 
 class _Meta(dict[str, Any]):

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from .._backend import ops_for
 from .._backend.device import autocast_dtype
-from .._checks import check_size
+from .._checks import check_size, prepared_input
 from .._core.function import Call, apply_eagerly
 from .._core.norm import Norm
 from .._core.plan import Mode, chain_of
 from . import _parameters
-from ._base import ChainModule, prepared_input
+from ._base import ChainModule
 
 
 def _one_of(name: str, value: Any, older_name: str, older: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._backend.device import Device
-from .._checks import check_choice, check_size, divide
+from .._checks import check_choice, check_size, divide, prepared_input
 from .._collectives import Group, check_same_shape, group_of
 from .._core.norm import Norm
 from .._core.overlap import Overlap
@@ -19,7 +19,7 @@ from .._core.postponed import Backlog
 from .._core.stage import Stage
 from ..tensor import _model_init
 from . import _parameters
-from ._base import GemmModule, prepared_input
+from ._base import GemmModule
 from ._parameters import Spec
 
 

@@ -11,8 +11,15 @@ import torch
 from .._backend.device import current_device
 from .._checks import check_size, divide
 from .._core import overlap
+from ._base import GemmModule as TransformerEngineBaseModule
 
-__all__ = ["UserBufferQuantizationMode", "destroy_ub", "get_dummy_wgrad", "initialize_ub"]
+__all__ = [
+    "TransformerEngineBaseModule",
+    "UserBufferQuantizationMode",
+    "destroy_ub",
+    "get_dummy_wgrad",
+    "initialize_ub",
+]
 
 
 class UserBufferQuantizationMode(Enum):

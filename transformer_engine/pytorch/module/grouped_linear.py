@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from .._backend.device import Device, autocast_dtype
-from .._checks import check_choice, check_size, check_tensor, divide
+from .._checks import check_choice, check_size, check_tensor, divide, prepared_input
 from .._core.grouped import GroupedDense
 from .._core.plan import chain_of
 from .._splits import Splits, on_device
-from ._base import prepared_input
 from ._parallel import ParallelModule
 from ._parameters import Initializer, bias_spec, weight_spec
 

@@ -21,6 +21,8 @@ def as_matrix(x: Tensor) -> Tensor:
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
     if matrix.shape == (rows, columns):
         return matrix
+    if matrix.numel() == 0:  # which PyTorch 2.8 cannot pad
+        return matrix.new_zeros(rows, columns)
     return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
 
 

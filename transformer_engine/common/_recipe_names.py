@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..common import recipe
+from . import recipe
 
 RECIPES: dict[str, tuple[type[recipe.Recipe], str]] = {
     "delayed": (recipe.DelayedScaling, "tensor"),
