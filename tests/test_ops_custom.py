@@ -2,7 +2,6 @@
 
 import copy
 import re
-import types
 from pathlib import Path
 
 import pytest
@@ -297,7 +296,7 @@ def test_roles_choose_the_quantizers(device):
         count = op.num_quantizers("forward")
         return [op.get_quantizer("forward", i).block_scaling_dim for i in range(count)]
 
-    op, role = Rounding(), types.SimpleNamespace(tensor_type="weight")
+    op, role = Rounding(), te.QuantizerRole(tensor_type="weight")
     assert dimensions(op) == [1, 2] and dimensions(ops.GroupedLinear(2, 4, 4)) == [1, 2, 1, 2]
     op.get_quantizer_roles = lambda mode: [role, None] if mode == "forward" else None
     assert dimensions(op) == [2, 2]

@@ -17,6 +17,7 @@ from .._core.grouped import GroupedDense, _unscaled, _where
 from .._core.operand import Operand
 from .._core.run import Run
 from .._core.stage import Saved, Shapes, Stage, Step, as_dtype
+from .._core.variants import GroupByGroup
 from ._activation_stages import Scaled
 from ._stages import overwrite_if_asked
 
@@ -31,7 +32,13 @@ class GroupedProduct(GroupedDense):
         self, run: Run, step: Step, x: Operand, parameters: Sequence[Any]
     ) -> tuple[Operand, Saved]:
         y, kept = super().forward(run, step, x, parameters)
-        if self.remakes and step.own.needs_grads[0] and step.own.own.saves_plain_input:
+        is_grouped = not isinstance(self, GroupByGroup)  # which keeps other tensors
+        if (
+            self.remakes
+            and is_grouped
+            and step.own.needs_grads[0]
+            and step.own.own.saves_plain_input
+        ):
             kept = (*kept[:2], *run.link, *kept[4:])
         return y, kept
 
@@ -42,10 +49,12 @@ class GroupedProduct(GroupedDense):
             x, scale = self.remakes.value(run, x, scale), None
         return super()._weight_factors(run, one, dy, x, scale, sizes)
 
-    def _weight_gradients(self, run: Run, step: Step, *job: Any, **named: Any) -> list[Any]:
+    def backward(
+        self, run: Run, step: Step, dy: Operand, saved: list[Any]
+    ) -> tuple[Any, Sequence[Any]]:
         if run.main_grads is not None:
             overwrite_if_asked(run, list(compress(run.main_grads.weights, step.needs_grads)))
-        return super()._weight_gradients(run, step, *job, **named)
+        return super().backward(run, step, dy, saved)
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from .._core.dense import MainGrads
 from .._core.function import Call, apply_eagerly
 from .._core.plan import Chain, Mode
 from .._core.postponed import Postponed
-from .._scaling import region
+from .._scaling import custom, region
 from ..module._base import prepared_input
-from ._joining import joined, joined_tracker
+from ._joining import by_gemm, joined, joined_tracker
 
 Shape = tuple[int, ...]
 
@@ -124,13 +124,34 @@ class Flow:
 def _run_chain(
     pieces: tuple[str, ...], dtype: torch.dtype, tensors: Sequence[Any], linears: Sequence[Any]
 ) -> Tensor:
-    x, frame = tensors[0], region.local.thread.frame if linears else region.OFF
+    frame = region.local.thread.frame if linears else region.OFF
     firsts = [op._scaler.log.find() for op in linears] if region.in_backward() else []
     if firsts and firsts[0] is not None and not frame.recomputes:
         frame = firsts[0].frame
-    mode = Mode(frame.policy, frame.enabled, False, dtype, True)
-    plan = joined(x.shape[-1], pieces).plan(mode, tensors, linears)
+    if frame.policy is None or frame.recipe is None or not frame.recipe.custom():
+        return _run_under(frame, pieces, dtype, tensors, linears, firsts)
 
+    # The factory is asked about each operation apart, and its answers need not go together.
+    x = tensors[0]
+    for index, (op, (own, at)) in enumerate(zip(linears, by_gemm(pieces))):
+        first = firsts[index : index + 1]
+        its = first[0].frame if first and first[0] and not frame.recomputes else frame
+        if its.policy.factory is not None:
+            its = custom.resolved(its, op._scaler, *op._roles())
+        x = _run_under(its, own, dtype, (x, *tensors[at]), [op], first)
+    return x
+
+
+def _run_under(
+    frame: region.Frame,
+    pieces: tuple[str, ...],
+    dtype: torch.dtype,
+    tensors: Sequence[Any],
+    linears: Sequence[Any],
+    firsts: Sequence[Any],  # in a recomputation, how each linear operation ran
+) -> Tensor:
+    x, mode = tensors[0], Mode(frame.policy, frame.enabled, False, dtype, True)
+    plan = joined(x.shape[-1], pieces).plan(mode, tensors, linears)
     if firsts:
         trackers = [op._scaler.repeat(frame, x.device, first) for op, first in zip(linears, firsts)]
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,17 @@ def joined(width: int, pieces: tuple[str, ...]) -> Chain:
             stage = replace(stage, remakes=before, save_original_input=True)
         stages.append(stage)
     return chain_of(width, *stages)
+
+
+@functools.lru_cache(maxsize=1024)
+def by_gemm(pieces: tuple[str, ...]) -> list[tuple[tuple[str, ...], slice]]:
+    """A chain's pieces in runs that each have one GEMM, and where each run's tensors are."""
+    stages = [BY_KEY[key].stages for key in pieces]
+    gemms = [i + 1 for i, own in enumerate(stages) if any(isinstance(s, Dense) for s in own)]
+    counts = (sum(len(stage.parameters(0)) for stage in own) for own in stages)
+    starts = list(itertools.accumulate(counts, initial=1))
+    cuts = itertools.pairwise([0, *gemms[:-1], len(pieces)])
+    return [(pieces[first:end], slice(starts[first], starts[end])) for first, end in cuts]
 
 
 class _Trackers:

@@ -21,8 +21,17 @@ def overwrite_if_asked(run: Run, weights: Sequence[Any]) -> None:
     """Frameworks may set the weights' attribute as late as the backward pass."""
     asking = [weight for weight in weights if getattr(weight, "overwrite_main_grad", False)]
     run.main_grads = run.main_grads._replace(accumulate=len(asking) < len(weights))
-    for weight in asking if run.main_grads.accumulate else ():
-        weight.main_grad.zero_()
+    if not (asking and run.main_grads.accumulate):
+        return
+
+    def clear() -> tuple[()]:
+        torch._foreach_zero_([weight.main_grad for weight in asking])
+        return ()
+
+    if run.postponed is None:
+        clear()
+    else:
+        run.postponed.append((0, clear))
 
 
 @dataclass(frozen=True)

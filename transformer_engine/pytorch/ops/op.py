@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...common.recipe import Recipe
 from .._checks import check_choice, check_recipe
+from .._scaling.custom import QuantizerRole
 from ..module._base import StatelessModule
 from ..tensor import Quantizer
 from . import _pipeline, _quantizers
@@ -130,13 +131,10 @@ class BasicOperation(FusibleOperation, StatelessModule):
         """How many quantizers it wants for the pass `mode`, which is "forward" or "backward"."""
         return 0
 
-    def get_quantizer_roles(self, mode: str) -> list[Any] | None:
-        """For each quantizer, something whose `tensor_type` says what it is for. With None, forward
-        ones are in turn for an input, a weight and an output, and backward ones for gradients."""
+    def get_quantizer_roles(self, mode: str) -> list[QuantizerRole] | None:
+        """What each quantizer is for. With None, the forward ones are in turn for an input, a
+        weight and an output, and the backward ones for gradients."""
         return None
-
-    def _quantized_tensors(self, mode: str) -> tuple[str, ...]:
-        return _quantizers.TENSOR_TYPES[mode]
 
     def reset_recipe_state(self, *, recipe: Recipe | None) -> None:
         """Make the quantizers of `recipe`, where None means no FP8. It is called before a pass

@@ -111,7 +111,8 @@ class Dropout(BuiltIn):
 
 class Quantize(BuiltIn):
     """Under `autocast`, makes the output (`forward`) or the input's gradient (`backward`) a
-    quantized tensor in the recipe's format. It measures its scale, also under delayed scaling."""
+    quantized tensor in the recipe's format. It measures its scale, also under delayed scaling.
+    Under a `CustomRecipe` it changes nothing."""
 
     def __init__(self, forward: bool = True, backward: bool = False) -> None:
         super().__init__()
@@ -126,11 +127,12 @@ class Quantize(BuiltIn):
     def _casts(self, x: Tensor) -> tuple[Any, Any]:
         """Of the value and of its gradient. None leaves one as it is."""
         frame = self._memory.frame()
-        if frame.policy is None or not frame.enabled:
+        if frame.policy is None or not frame.enabled or frame.policy.factory is not None:
             return None, None
         forward = self._forward and not hasattr(x, "_operand")
         backward = self._backward and frame.policy.backward_override is None
-        return frame.policy.input if forward else None, frame.policy.gradient if backward else None
+        value, _, gradient = frame.policy.casts
+        return value if forward else None, gradient if backward else None
 
     def _extend(self, flow: Flow, *extra_inputs: Tensor) -> None:
         x = flow.value()

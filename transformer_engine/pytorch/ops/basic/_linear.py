@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....common._policy import Policy
 from ..._backend.device import Device
 from ..._checks import check_size, divide
+from ..._scaling import region
+from ..._scaling.custom import QuantizerRole
 from ...module._base import GemmModule
 from ...module._parameters import Spec, quantize_again
 from ...tensor import _model_init
@@ -28,6 +31,9 @@ AS_TORCH_DOES = functools.partial(torch.nn.init.kaiming_uniform_, a=math.sqrt(5)
 
 class WithWeights(WithParameters, GemmModule):
     """What the linear operations share."""
+
+    _MODULE_TYPE = "linear"
+    name: str | None = None  # may be set, for the factory of a CustomRecipe
 
     def __init__(
         self, in_features: int, out_features: int, rng_tracker: Any, into_main_grad: bool
@@ -52,16 +58,26 @@ class WithWeights(WithParameters, GemmModule):
         return self
 
     def _is_traceable(self) -> bool:
-        traceable = not self._into_main_grad and self._backlog is None
+        policy = region.frame_for_graph().policy
+        traceable = policy is None or self._is_traceable_under(policy)
+        traceable = traceable and not self._into_main_grad and self._backlog is None
         for name in self._specs:
             traceable = traceable and not hasattr(self._tensor(name), "_operand")
         return traceable
 
-    def num_quantizers(self, mode: str) -> int:
-        return self._GEMMS * len(self._quantized_tensors(mode))
+    def _is_traceable_under(self, policy: Policy) -> bool:
+        return policy.factory is None
 
-    def _quantized_tensors(self, mode: str) -> tuple[str, ...]:
-        return ("input", "weight") if mode == "forward" else ("grad_output",)
+    def _roles(self) -> tuple[str, tuple[str, ...]]:
+        return self._MODULE_TYPE, (self.name or "",) * self._GEMMS
+
+    def num_quantizers(self, mode: str) -> int:
+        return self._GEMMS * (2 if mode == "forward" else 1)
+
+    def get_quantizer_roles(self, mode: str) -> list[QuantizerRole]:
+        kind, names = self._roles()
+        tensors = ("input", "weight") if mode == "forward" else ("grad_output",)
+        return [QuantizerRole(kind, tensor, name) for name in names for tensor in tensors]
 
 
 class BasicLinear(WithWeights):

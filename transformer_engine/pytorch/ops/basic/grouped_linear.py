@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....common._policy import Policy
 from ....common.recipe import Recipe
 from ..._backend.device import Device, arch_of, current_device
 from ..._checks import FLOATS, check_recipe, check_size
@@ -40,7 +41,7 @@ def is_op_fuser_grouped_tensor_path_supported(recipe: Recipe | None, dtype: torc
     check_recipe(recipe)
     if recipe is None or dtype not in FLOATS:
         return dtype in FLOATS
-    return not (recipe.nvfp4() or recipe.custom() or arch_of(current_device()).why_no_fp8)
+    return recipe._policy.is_uniform and not arch_of(current_device()).why_no_fp8
 
 
 class GroupedLinear(WithWeights):
@@ -55,6 +56,7 @@ class GroupedLinear(WithWeights):
     """
 
     num_extra_inputs = 1
+    _MODULE_TYPE = "grouped_linear"
     _OPTIONS = (OUTPUT_BUFFER_KEY, GRAD_INPUT_BUFFER_KEY)
 
     def __init__(
@@ -105,6 +107,9 @@ class GroupedLinear(WithWeights):
         product = GroupedProduct("", self.out_features, groups=self.num_groups, biased=biased)
         late = [ScaledBiases(self.num_groups)] if self._scales_bias else []
         self._chain = piece_of(product, *late)
+
+    def _is_traceable_under(self, policy: Policy) -> bool:
+        return policy.is_uniform  # else the host reads the sizes
 
     def _initialize(self, specs: dict[str, Spec], defer: bool = False) -> None:
         super()._initialize(specs, defer)
