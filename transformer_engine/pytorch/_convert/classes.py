@@ -39,13 +39,13 @@ def class_for(mixin: type[Converted], original: type) -> Any:
     return type(original.__name__, (mixin, original), members | mixin._members_for(original))
 
 
-def _blank(mixin: type[Converted], original: type) -> Any:
+def _blank(mixin: Any, original: Any) -> Any:
     return object.__new__(class_for(mixin, original))
 
 
-def become(module: Any, mixin: type[Converted], state: dict[str, Any]) -> None:
+def become(module: Any, mixin: Any, state: dict[str, Any]) -> None:
     """`state` is added where the module has no attribute of that name."""
-    module.__class__ = class_for(mixin, type(module))
+    module.__class__ = class_for(mixin, module.__class__)
     vars(module).update(state | vars(module))
 
 

@@ -92,7 +92,7 @@ def convert(
             elif callable(maker) and filter and not all(_asked(filter, n, module) for n in aliases):
                 maker = "the filter leaves it out"
             if callable(maker):
-                maker(module)
+                maker(module, aliases[0])
                 report.converted.append(aliases[0])
             elif maker:
                 report.left_alone[aliases[0]] = maker

@@ -33,9 +33,10 @@ class Fused(OriginalKeys, GemmModule):
     fuse_wgrad_accumulation = False
 
     def __init__(self, norm: Any, gemms: Sequence[dict[str, Any]], activation: str | None) -> None:
-        self._GEMMS = len(gemms)  # type: ignore[misc]
+        self._GEMMS = len(gemms)
         super().__init__()
         self.layer_names = tuple(tuple(layers) for layers in gemms)
+        self._names = tuple("+".join(str(m.name) for m in layers.values()) for layers in gemms)
         stages: list[Any] = [
             Dense("+".join(layers) + ".", sum(m.out_features for m in layers.values()), index)
             for index, layers in enumerate(gemms)
@@ -44,6 +45,9 @@ class Fused(OriginalKeys, GemmModule):
         if activation is not None:
             stages.insert(1, activation_stage(activation, None))
         self._chain = chain_of(norm._chain.width, *norm._chain.stages, *stages)
+
+    def _roles(self) -> tuple[str, tuple[str, ...]]:
+        return "linear", self._names
 
     def extra_repr(self) -> str:
         return ", ".join(["norm", *("+".join(names) for names in self.layer_names)])
@@ -63,9 +67,9 @@ class _Part(NamedTuple):
         return _Part(parent, name, module, type(module).forward, getattr(module, "_chain", None))
 
     def is_intact(self, block: nn.Module, may_have_forward_hooks: bool) -> bool:
-        module = self.module
+        module, parent = self.module, block if self.parent is None else self.parent
         return not (
-            (block if self.parent is None else self.parent)._modules.get(self.name) is not module
+            parent._modules.get(self.name) is not self.module
             or type(module).forward is not self.forward
             or "forward" in module.__dict__
             or (self.chain is not None and module._chain is not self.chain)
@@ -127,7 +131,7 @@ class Fusion:
             return y
         # Copies, which the model may view in any shape or write to, as it could before.
         sizes = [layer.out_features for layer in layers]
-        outputs = torch.split_with_sizes_copy(y, sizes, -1) if len(layers) > 1 else (y,)
+        outputs = torch.ops.aten.split_with_sizes_copy(y, sizes, -1) if len(layers) > 1 else (y,)
         return Projected(x.shape, layers, outputs)
 
     def passed_on(self, *args: Any, **kwargs: Any) -> Any:

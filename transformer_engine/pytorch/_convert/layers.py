@@ -132,27 +132,28 @@ class _Norm(Layer):
         return y if y.dtype == result else y.to(result)
 
 
-class LayerNorm(_Norm, te.LayerNorm):  # type: ignore[misc]
+class LayerNorm(_Norm, te.LayerNorm):
     pass
 
 
-class RMSNorm(_Norm, te.RMSNorm):  # type: ignore[misc]
+class RMSNorm(_Norm, te.RMSNorm):
     pass
 
 
-def _make_linear(module: Any) -> None:
+def _make_linear(module: Any, name: str) -> None:
+    features, width = module.weight.shape
     with quantized_model_init(False):
-        like = te.Linear(*module.weight.shape[::-1], bias=module.bias is not None, device="meta")
+        like = te.Linear(width, features, bias=module.bias is not None, device="meta", name=name)
     become(module, Linear, vars(like))
 
 
-def _make_transposed(module: Any) -> None:
+def _make_transposed(module: Any, name: str) -> None:
     (width, features), like = module.weight.shape, GemmModule()
     like._chain, like._scaler.shapes = chain_of(width, Dense("", features)), ((features, width),)
-    become(module, TransposedLinear, vars(like))
+    become(module, TransposedLinear, {**vars(like), "name": name})
 
 
-def _make_norm(mixin: type[_Norm], formula: RmsNorm | None, module: Any) -> None:
+def _make_norm(mixin: type[_Norm], formula: RmsNorm | None, module: Any, name: str) -> None:
     eps_name, zero_centered, dtypes = formula or ("eps", False, None)
     shape = tuple(module.weight.shape)
     become(module, mixin, {"_eps_name": eps_name, "_dtypes": dtypes, "sequence_parallel": None})
@@ -160,7 +161,7 @@ def _make_norm(mixin: type[_Norm], formula: RmsNorm | None, module: Any) -> None
     module._build_chains()
 
 
-Maker = Callable[[Any], None]
+Maker = Callable[[Any, str], None]  # of a module and its name
 
 _MAKERS: dict[Any, Maker] = {
     nn.Linear: _make_linear,
