@@ -11,6 +11,7 @@ import transformer_engine.pytorch as te
 from transformer_engine.common._formats import Fp4Cast
 from transformer_engine.common.recipe import NVFP4BlockScaling, QParams
 from transformer_engine.pytorch._backend.reference import nvfp4
+from transformer_engine.pytorch._selftest.training import cpu_as
 
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 SIGNS = torch.tensor([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1.0])
@@ -176,6 +177,14 @@ def test_recomputation_repeats_the_random_roundings(device, reentrant):
 
     again = run(lambda model, x: te.checkpoint(model, x, use_reentrant=reentrant))
     assert_same_run(again, run(lambda model, x: model(x)))
+
+
+def test_runs_on_a_card_without_fp8():
+    layer, x = te.Linear(16, 16, device="cpu"), torch.randn(4, 16)
+    with cpu_as("gfx90a"):
+        assert te.is_nvfp4_available()
+        there = run_linear(layer, x, x, NEAREST)
+    assert_same_run(there, run_linear(layer, x, x, NEAREST))
 
 
 @pytest.mark.parametrize(

@@ -281,3 +281,9 @@ def test_a_recipe_can_be_changed_and_copied(device):
     assert not torch.equal(after, before)
     for twin in (copy.deepcopy(changed), pickle.loads(pickle.dumps(changed))):
         assert torch.equal(te.autocast(recipe=twin)(m)(x), after)
+
+
+def test_a_gradient_that_is_only_summed_records_no_amax(device):
+    model = small_model(device)
+    train(model, te.autocast(enabled=False, calibrating=True)(model))
+    assert not any(layer.fp8_meta["scaling_bwd"].amax_history.any() for layer in model)

@@ -21,7 +21,7 @@ class Request(NamedTuple):
     rowwise: bool = False
     columnwise: bool = False  # transposed, with blocks along the original columns
     column_sum: torch.dtype | None = None
-    slot: int = 0  # where delayed scaling keeps its scale and amax
+    slot: int = -1  # where delayed scaling keeps its scale and amax, if it does
     alignment: int = 1  # both sizes of the FP8 forms are padded with zeros to a multiple of this
 
 

@@ -47,7 +47,8 @@ class Run:
     def sink(
         self, like: Tensor, shape: Sequence[int], request: Request, plain: Tensor | None = None
     ) -> tuple[Operand, tuple[Any, ...]]:
-        scale, amax = self.scales[request.slot], self.amaxes[request.slot]
+        slot = request.slot
+        scale, amax = (None, None) if slot < 0 else (self.scales[slot], self.amaxes[slot])
         return allocate(like, shape, request, scale, amax, plain, self.empty)
 
     def convert(self, x: Tensor, request: Request) -> Operand:
