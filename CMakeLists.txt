@@ -45,3 +45,8 @@ target_link_libraries(_native PRIVATE te_core)
 string(REPLACE ";" "," targets "${TE_TARGETS}")
 target_compile_definitions(_native PRIVATE "TE_TARGETS=\"${targets}\"")
 install(TARGETS _native LIBRARY DESTINATION transformer_engine)
+
+if(SKBUILD)  # beside the package, where another engine's files cannot overwrite it
+  install(FILES transformer_engine/_guard.py DESTINATION . RENAME transformer_engine_guard.py)
+  install(FILES build_tools/transformer_engine_guard.pth DESTINATION .)
+endif()

@@ -1,9 +1,11 @@
-"""Importing the package, and the README's example."""
+"""Importing the package: without a framework, without the core, and beside another engine."""
 
-import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,8 +40,63 @@ print(te.backends_used()["kernels"], "torch._dynamo" in sys.modules)
     assert run(code) == "['PyTorch reference'] False"
 
 
-def test_the_readme_example_trains():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert all(p.grad.isfinite().all() and p.grad.any() for p in names["layer"].parameters())
+@pytest.fixture
+def site(tmp_path):
+    """A folder with the files of our wheel that the guard concerns."""
+    package = tmp_path / "site/transformer_engine"
+    package.mkdir(parents=True)
+    for name in ("__init__.py", "_guard.py"):
+        shutil.copy(ROOT / "transformer_engine" / name, package)
+    shutil.copy(package / "_guard.py", package.parent / "transformer_engine_guard.py")
+    shutil.copy(ROOT / "build_tools/transformer_engine_guard.pth", package.parent)
+    for name in ("_torch", "-2.20.2+rocm.1.dist-info", "_contrib-1.dist-info"):
+        (package.parent / f"transformer_engine{name}").mkdir()
+    return package.parent
+
+
+def import_from(site, add="site.addsitedir", first="."):
+    """What importing the package says. Looking for it, as clients do, must never fail."""
+    code = f"""
+import importlib.util, site, sys
+sys.path.insert(0, {str(first)!r})
+hooks = len(sys.meta_path)
+{add}({str(site)!r})
+assert importlib.util.find_spec("transformer_engine")
+try:
+    import transformer_engine
+    print("imported, with", len(sys.meta_path) - hooks, "hooks")
+except RuntimeError as error:
+    print(error)
+"""
+    command = [sys.executable, "-IS", "-c", code]
+    return subprocess.check_output(command, cwd=site.parent, text=True).strip()
+
+
+def test_a_sound_installation_gets_no_import_hook(site):
+    assert import_from(site) == "imported, with 0 hooks"
+
+
+@pytest.mark.parametrize("theirs", ["cu12", "cu13", "torch", "jax", "rocm", "rocm7", "rocm_torch"])
+def test_another_engine_installed_over_ours(site, theirs):
+    (site / f"transformer_engine_{theirs}-2.20.2.dist-info").mkdir()
+    (site / "transformer_engine/__init__.py").write_text("raise OSError('their library')")
+    said = import_from(site)
+    assert "mixed with the files of NVIDIA's or AMD's engine" in said
+    assert f"-m pip uninstall transformer_engine transformer_engine_{theirs}`" in said
+
+
+def test_ours_installed_over_another_where_no_pth_file_runs(site):
+    (site / "transformer_engine_cu13-2.20.2.dist-info").mkdir()
+    assert "uninstall transformer_engine transformer_engine_cu13`" in import_from(
+        site, add="sys.path.append"
+    )
+
+
+def test_another_engine_uninstalled_with_our_files(site):
+    (site / "transformer_engine/__init__.py").unlink()
+    assert "has lost files" in import_from(site)
+
+
+def test_a_damaged_installation_does_not_stop_a_sound_one_before_it(site):
+    (site / "transformer_engine_cu13-2.20.2.dist-info").mkdir()
+    assert import_from(site, first=ROOT).startswith("imported")

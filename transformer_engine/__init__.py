@@ -8,7 +8,11 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
+from . import _guard
+
 __version__ = "2.20.2+rocm.1"
+
+_guard.check()
 
 
 def __getattr__(name: str) -> ModuleType:
