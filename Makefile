@@ -1,4 +1,4 @@
-# Every target sets up .venv by itself. The build's options are in docs/install.md.
+# Every target sets up .venv by itself. docs/contributing.md describes them.
 
 PYTHON ?= python3
 LEVEL ?= 1
@@ -14,16 +14,21 @@ EXTRAS_demo := build,examples
 EXTRAS_test := build,examples,jax,test
 EXTRAS_clients := clients
 EXTRAS_lint := dev,examples,jax
+EXTRAS_all := build,clients,dev,examples,jax,test
 
-.PHONY: help build demo test sanitize doubles hip test-hip lint format clean
+.PHONY: help venv build demo test sanitize doubles hip test-hip test-gpu test-install downstream
+.PHONY: lint format clean
 .NOTPARALLEL:
 
 help: ## list the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
-.venv/ready-%: pyproject.toml build_tools/make_venv.py
+.venv/ready-%: pyproject.toml build_tools/make_venv.py build_tools/environment.py
 	$(PYTHON) -m build_tools.make_venv $(EXTRAS_$*)
 	@touch $@
+
+venv: .venv/ready-all ## install what all the targets need, at once
+	@touch $(addprefix .venv/ready-,build demo test clients lint)
 
 build: .venv/ready-build ## build the core into the source tree
 	@$(CMAKE) -B build/in-place $(CONFIGURE) --log-level=WARNING
@@ -82,10 +87,21 @@ hip: .venv/ready-build ## build a wheel for AMD cards into dist/, with or withou
 test-hip: .venv/ready-test hip ## test that wheel's AITER library, and the machine-code checks
 	build_tools/with-rocm.sh python -m pytest tests/test_build_aiter.py tests/test_machine_code.py $(ARGS)
 
-lint: .venv/ready-lint ## check style and types
+test-gpu: .venv/ready-test ## one leg of the GPU matrix: ARGS="ARCH CARDS LEVEL"
+	"$(BIN)/python" -m build_tools.ci.gpu $(ARGS)
+
+test-install: .venv/ready-build ## install a wheel, an sdist and a git URL afresh, and train with each
+	"$(BIN)/python" -m build_tools.ci.installs $(ARGS)
+
+downstream: .venv/ready-test .venv/ready-clients build ## test with other versions of clients and libraries; ARGS choose them
+	"$(BIN)/python" -m build_tools.ci.downstream $(ARGS)
+
+lint: .venv/ready-lint ## check style, the direction of imports, scripts, workflows and types
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	@"$(BIN)/clang-format" --dry-run --Werror $(CXX_SOURCES)
+	"$(BIN)/lint-imports" --no-logo --no-cache
+	build_tools/lint-scripts.sh
 	"$(BIN)/mypy"
 
 format: .venv/ready-lint ## rewrite the code in the project's style

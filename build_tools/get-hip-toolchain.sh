@@ -32,7 +32,7 @@ libdir=$rocm/lib/x86_64-linux-gnu
 bitcode=$rocm/lib/llvm-$llvm/lib/clang/$llvm/amdgcn/bitcode
 runtime=$target/runtime/usr/lib/x86_64-linux-gnu
 
-system_packages=(clang-$llvm lld-$llvm llvm-$llvm clang-tools-$llvm libclang-rt-$llvm-dev
+system_packages=({clang,lld,llvm,clang-tools}-"$llvm" "libclang-rt-$llvm-dev"
                  libdrm2 libdrm-amdgpu1 libnuma1 libelf1)
 missing=()
 for p in "${system_packages[@]}"; do
@@ -54,6 +54,7 @@ private_apt() {
 }
 
 system_mirror() {
+  # shellcheck disable=SC2016  # apt expands it
   apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p
 }
 

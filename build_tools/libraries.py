@@ -77,10 +77,13 @@ class Aiter:
         return digest(*(header.read_bytes() for header in headers))
 
 
-def find_aiter() -> Aiter:
-    """The AITER at NVTE_AITER_PATH, or else the installed one."""
-    pin, header = PINS["aiter"], "csrc/include/mha_fwd.h"
-    advice = f"Run `pip install --no-deps {pin['requirement']}`, or set NVTE_AITER_PATH"
+_PIN = PINS["aiter"]
+_ADVICE = f"Run `pip install --no-deps {_PIN['requirement']}`, or set NVTE_AITER_PATH"
+
+
+def locate_aiter() -> Aiter:
+    """The AITER at NVTE_AITER_PATH, or else the installed one, of whatever version."""
+    header = "csrc/include/mha_fwd.h"
     if given := os.environ.get("NVTE_AITER_PATH"):
         roots = [Path(given).resolve() / folder for folder in ("", "aiter_meta")]
     else:  # an editable install has the checkout itself on the path
@@ -88,18 +91,24 @@ def find_aiter() -> Aiter:
     root = next((root for root in roots if (root / header).exists()), None)
     if root is None:
         problem = f"{given} has no {header}" if given else "amd-aiter is not installed"
-        raise Unusable(f"{problem}. {advice} to a checkout of {pin['releases']}")
+        raise Unusable(f"{problem}. {_ADVICE} to a checkout of {_PIN['releases']}")
     aiter = Aiter(root)
     if not (aiter.fmha / "generate.py").exists():
         raise Unusable(f"{root} lacks CK. Run `git submodule update --init` there")
+    return aiter
+
+
+def find_aiter() -> Aiter:
+    """As `locate_aiter`, if it has the pinned interface."""
+    aiter = locate_aiter()
     try:
-        supported = aiter.interface() == pin["interface"]
+        supported = aiter.interface() == _PIN["interface"]
     except FileNotFoundError:
         supported = False
     if not supported:
         raise Unusable(
-            f"AITER ({aiter.version}) in {root} has another attention interface than "
-            f"{pin['releases']}, which are supported. {advice} to one of those"
+            f"AITER ({aiter.version}) in {aiter.root} has another attention interface than "
+            f"{_PIN['releases']}, which are supported. {_ADVICE} to one of those"
         )
     return aiter
 

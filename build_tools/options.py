@@ -1,4 +1,4 @@
-"""How the build reads its options, which are environment variables. docs/install.md lists them."""
+"""How the build reads its options, the environment variables of docs/environment.md."""
 
 from __future__ import annotations
 

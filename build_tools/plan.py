@@ -1,7 +1,7 @@
 """Decide what to build, from the options in the environment and from what the machine has.
 
 Usage: python -m build_tools.plan FOLDER. It writes plan.cmake, a list of CMake variables, and
-record.json, from which CMake makes the package's _build.json. docs/install.md lists the options.
+record.json, from which CMake makes the package's _build.json. See docs/environment.md.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@
 # definitions that they need. It finds AITER as the build does, and stops if there is none.
 function(te_aiter_headers name)
   if(DEFINED ENV{NVTE_AITER_PATH})
-    set(NVTE_AITER_PATH "$ENV{NVTE_AITER_PATH}" CACHE STRING "See docs/install.md" FORCE)
+    set(NVTE_AITER_PATH "$ENV{NVTE_AITER_PATH}" CACHE STRING "See docs/environment.md" FORCE)
   endif()
   execute_process(
     COMMAND ${CMAKE_COMMAND} -E env NVTE_AITER_PATH=${NVTE_AITER_PATH} --

@@ -7,7 +7,7 @@ foreach(name NVTE_PLATFORM NVTE_FRAMEWORK NVTE_ROCM_ARCH NVTE_CUDA_ARCHS NVTE_SA
              NVTE_FUSED_ATTN_CK NVTE_FUSED_ATTN_AOTRITON NVTE_AITER_PATH NVTE_AOTRITON_PATH
              NVTE_CK_KERNELS NVTE_CK_MINIMAL)
   if(DEFINED ENV{${name}})
-    set(${name} "$ENV{${name}}" CACHE STRING "See docs/install.md" FORCE)
+    set(${name} "$ENV{${name}}" CACHE STRING "See docs/environment.md" FORCE)
   endif()
   string(REPLACE ";" "," value "${${name}}")
   list(APPEND options "${name}=${value}")
