@@ -150,7 +150,7 @@ def compare(module, name, device, dynamic, **options):
     """The largest relative error over three steps, and the number of graphs that were compiled."""
     torch._dynamo.reset()
     counters.clear()
-    lengths = (10, 16, 7) if dynamic else (10, 10, 10)
+    lengths = (10, 50, 7) if dynamic else (10, 10, 10)
 
     def compiled(function):
         return torch.compile(function, fullgraph=True, dynamic=dynamic, **options)
@@ -185,7 +185,9 @@ def main():
             good, note = False, f"{type(failure).__name__}: {str(failure)[:300]!r}"
         failures += not good
         seconds = time.perf_counter() - start
-        print(f"{'ok  ' if good else 'FAIL'} {module}, {name}: {note} ({seconds:.0f} s)", flush=True)
+        print(
+            f"{'ok  ' if good else 'FAIL'} {module}, {name}: {note} ({seconds:.0f} s)", flush=True
+        )
     return failures > 0
 
 

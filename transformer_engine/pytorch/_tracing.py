@@ -4,8 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
+
 
 def assume_constant(*functions: Callable[..., object]) -> None:
     """What `torch.compiler.assume_constant_result` does."""
     for function in functions:
         vars(function)["_dynamo_marked_constant"] = True
+
+
+def fixed(number: float) -> float:
+    """Under `dynamic=True` a module's floats are symbols, which no op of ours can take. This has
+    the graph guard on the value instead."""
+    if not torch.compiler.is_compiling():
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)

@@ -100,7 +100,10 @@ class autocast(ContextDecorator):
         shares = policy is not None and policy.history is not None and policy.history.reduce
         group = group_of(self._group) if shares else None
         given = (self._recipe, self._group)
-        region.enter(region.Frame(policy, self._enabled, self._calibrating, group, *given))
+        frame = region.Frame(policy, self._enabled, self._calibrating, group, *given)
+        if policy is not None and policy.factory is not None:
+            frame.offered_group = group_of(self._group)
+        region.enter(frame)
 
     def __exit__(
         self,

@@ -12,6 +12,7 @@ from ..common._checks import check_probability, check_window
 from ._backend.device import autocast_dtype
 from ._checks import check_choice, check_tensor
 from ._core.dropout import bias_dropout_add
+from ._tracing import fixed
 from .attention import InferenceParams, MultiheadAttention
 from .attention._request import Mask, Window, mask_type_of
 from .attention._sequences import FORMATS
@@ -338,7 +339,7 @@ class TransformerLayer(torch.nn.Module):
         """Add (output, bias) to x, or (output, bias, normalized x) to its last item."""
         out, bias = branch[0], _bias_of(branch)
         residual = branch[2] if len(branch) == 3 else x
-        dropout = self.hidden_dropout if self.training else 0.0
+        dropout = fixed(self.hidden_dropout) if self.training else 0.0
         if drop_path == 0 or not self.training:
             return bias_dropout_add(out, bias, residual, dropout)
         shape = [1] * out.ndim

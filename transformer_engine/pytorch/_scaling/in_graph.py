@@ -29,7 +29,9 @@ ORDER = torch.zeros(1, device="cpu")
 _ops = torch.ops.transformer_engine
 
 
-def _op(schema: str, fake: Callable[..., Any] = lambda *operands: None) -> Callable[[Any], None]:
+def opaque_op(
+    schema: str, fake: Callable[..., Any] = lambda *operands: None
+) -> Callable[[Any], None]:
     def register(function: Callable[..., Any]) -> None:
         unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)  # a replay would skip its Python
         LIBRARY.define(function.__name__ + schema, tags=[unsafe] if unsafe else [])
@@ -47,7 +49,7 @@ def _fake_scales(anchor: Tensor, handle: Tensor, slots: int, *call: Any) -> Tens
     return anchor.new_empty(slots, dtype=torch.float32)
 
 
-@_op(
+@opaque_op(
     "(Tensor anchor, Tensor handle, int slots, str policy, bool enabled, bool calibrating, "
     "str group, int ranks, bool training, bool has_backward, Tensor? order) -> Tensor",
     _fake_scales,
@@ -73,12 +75,12 @@ def forward_scales(anchor: Tensor, handle: Tensor, slots: int, policy: str, *cal
     return torch.cat(list(scales))
 
 
-@_op("(Tensor anchor, Tensor handle, int slots) -> Tensor", _fake_scales)
+@opaque_op("(Tensor anchor, Tensor handle, int slots) -> Tensor", _fake_scales)
 def backward_scales(anchor: Tensor, handle: Tensor, slots: int) -> Tensor:
     return _scaler(handle).state.backward.scale.clone()
 
 
-@_op("(Tensor(a!) anchor, Tensor handle, Tensor amaxes, bool forward) -> ()")
+@opaque_op("(Tensor(a!) anchor, Tensor handle, Tensor amaxes, bool forward) -> ()")
 def record_amaxes(anchor: Tensor, handle: Tensor, amaxes: Tensor, forward: bool) -> None:
     scaler = _scaler(handle)
     state = scaler.recording if forward else scaler.state
@@ -91,7 +93,7 @@ def record_amaxes(anchor: Tensor, handle: Tensor, amaxes: Tensor, forward: bool)
         region.COMPILED_BACKWARD.finish_after_backward()
 
 
-@_op("(Tensor(a!) anchor) -> ()")
+@opaque_op("(Tensor(a!) anchor) -> ()")
 def finish_forward(anchor: Tensor) -> None:
     if not region.in_backward():
         region.finish_forward(region.local.thread.frame.region)
@@ -111,6 +113,7 @@ class TracedTracker:
         self._gemms = sum(map(groups_of, gemms))
         self._grouped = isinstance(gemms[0].stage, GroupedDense)
         self._amaxes: list[Tensor] = []
+        self.last_anchor: Tensor | None = None  # for a backward pass that may return no gradient
 
     def _slots(self, scales: Tensor) -> Slots:
         # Separate tensors: a graph that writes to views of one buffer can lose the writes.
@@ -130,5 +133,5 @@ class TracedTracker:
         return self._slots(_ops.backward_scales(dy, self._handle, BACKWARD_SLOTS * self._gemms))
 
     def after_backward(self, grads: Sequence[Any]) -> None:
-        anchor = next(grad for grad in reversed(grads) if grad is not None)
+        anchor = next(grad for grad in (self.last_anchor, *reversed(grads)) if grad is not None)
         _ops.record_amaxes(anchor, self._handle, torch.cat(self._amaxes), False)

@@ -74,6 +74,7 @@ class Frame:
         self.policy, self.enabled, self.calibrating = policy, enabled, calibrating
         self.group = group
         self.recipe, self.process_group = recipe, process_group  # as the user gave them
+        self.offered_group: Group | None = None  # for modules that a custom recipe makes delayed
         self.outer: Any = None
         self.region: Any = None  # a Region, from the outermost frame with a policy inwards
         self.trains = True  # it was not entered under no_grad

@@ -32,7 +32,8 @@ def note(frame: Any) -> None:
         changes = _local.changes
     except AttributeError:
         changes = _local.changes = _timelines[threading.get_ident()] = _Timeline(maxlen=1 << 14)
-    setting = frame.policy and (frame.policy, frame.enabled, frame.calibrating, frame.group)
+    group = frame.group or frame.offered_group
+    setting = frame.policy and (frame.policy, frame.enabled, frame.calibrating, group)
     changes.append((torch.autograd._get_sequence_nr(), setting))
 
 
