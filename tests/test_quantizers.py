@@ -8,6 +8,14 @@ import torch
 from training import error
 
 import transformer_engine.pytorch as te
+from transformer_engine.common import recipe
+from transformer_engine.pytorch.tensor import (
+    IdentityQuantizer,
+    IdentityTensor,
+    NVFP4Quantizer,
+    NVFP4Tensor,
+    nvfp4_tensor,
+)
 
 E4M3 = te.DType.kFloat8E4M3
 BOTH = {"rowwise": True, "columnwise": True}
@@ -124,3 +132,89 @@ def test_current_scaling_options(any_backend):
     assert scale_with() == pytest.approx(448 / 5) and amax.item() == 5
     assert scale_with(force_pow_2_scales=True) == 64
     assert scale_with(amax_epsilon=14.0) == 32
+
+
+def test_nvfp4_layout(device):
+    x = torch.zeros(2, 16, 48, device=device)
+    x[0, 0, :4], x[0, 1, 16] = torch.tensor([6.0, -0.5, 1.5, 3.0]), 3.0
+    q = NVFP4Quantizer()(x)
+    torch.testing.assert_close(q.dequantize(), x, rtol=2e-7, atol=0)
+    assert q._amax_rowwise.tolist() == q._amax_columnwise.tolist() == [6]
+    assert (q._rowwise_data.shape, q._columnwise_data.shape) == ((2, 16, 24), (48, 16))
+    assert q._rowwise_scale_inv.shape == q._columnwise_scale_inv.shape == (128, 4)
+    assert q._rowwise_data[0, 0, :2].tolist() == [0x97, 0x53]
+    scales = q._rowwise_scale_inv.view(torch.float8_e4m3fn).float()
+    assert scales[:2].tolist() == [[448, 0, 0, 0], [0, 224, 0, 0]]
+    assert q._columnwise_data[16, 0] == 0x70
+
+
+NVFP4_OPTIONS = [
+    {},
+    {"with_2d_quantization": True},
+    {"stochastic_rounding": True},
+    {"row_scaled_nvfp4": True},
+    {"with_rht": True},
+    {"with_rht": True, "with_post_rht_amax": True},
+    {"with_rht": True, "with_post_rht_amax": True, "with_random_sign_mask": False},
+    {"nvfp4_use_4over6": True},
+    {"nvfp4_use_4over6": True, "nvfp4_e4m3_max": 256},
+    {"nvfp4_use_4over6": True, "nvfp4_4over6_err_mode": "mse"},
+]
+
+
+def test_each_nvfp4_option_changes_the_values_and_is_read_back(device):
+    x, seen = torch.randn(3, 11, 70, device=device), set()
+    for options in NVFP4_OPTIONS:
+        q = NVFP4Quantizer(**options)(x)
+        names = ("rowwise_data", "rowwise_scale_inv", "columnwise_data", "columnwise_scale_inv")
+        parts = {
+            name: getattr(q, f"_{name}") for name in (*names, "amax_rowwise", "amax_columnwise")
+        }
+        parts |= {k: v for k, v in options.items() if "nvfp4" in k and "mode" not in k}
+        parts |= {"fp4_dtype": q._fp4_dtype, "with_gemm_swizzled_scales": False}
+        twin = NVFP4Tensor(x.shape, x.dtype, quantizer=q._quantizer, **parts)
+        both = torch.stack([twin._dequantized(side, x.dtype) for side in (False, True)])
+        assert torch.equal(both[0], q) and max(error(form, x) for form in both) < 0.16, options
+        seen.add(tuple(both.flatten().tolist()))
+    assert len(seen) == len(NVFP4_OPTIONS)
+
+
+@pytest.mark.parametrize("shape", [(9,), (), (0, 4), (4, 0)])
+def test_nvfp4_takes_any_shape(device, shape):
+    x = torch.full(shape, 3.0, device=device)
+    q = NVFP4Quantizer()(x)
+    for columnwise in (False, True):
+        torch.testing.assert_close(q._dequantized(columnwise, x.dtype), x)
+
+
+def test_nvfp4_shares_its_amax_if_asked(monkeypatch):
+    monkeypatch.setattr(nvfp4_tensor, "group_of", lambda group: group)
+    monkeypatch.setattr(nvfp4_tensor, "all_reduce", lambda amax, group, _: amax.clamp(min=group))
+    q = NVFP4Quantizer(with_amax_reduction=True, amax_reduction_group=8)(torch.ones(16, 16))
+    assert q._amax_rowwise == q._amax_columnwise == 8
+    assert not pickle.loads(pickle.dumps(q))._quantizer.with_amax_reduction
+    with pytest.raises(ValueError, match="row_scaled_nvfp4 and with_amax_reduction"):
+        NVFP4Quantizer(with_amax_reduction=True, row_scaled_nvfp4=True)
+    with pytest.raises(ValueError, match="another transform"):
+        NVFP4Quantizer(with_rht=True).update_quantized(torch.ones(16, 16), q)
+
+
+@pytest.mark.parametrize(
+    ("made", "kind"),
+    [
+        (recipe.NVFP4BlockScaling(), NVFP4Tensor),
+        (recipe.CustomRecipe(lambda role: IdentityQuantizer()), IdentityTensor),
+        (recipe.CustomRecipe(lambda role: QUANTIZERS["fixed"]("cpu")), te.Float8Tensor),
+    ],
+)
+def test_a_modules_edges_follow_the_recipe(made, kind):
+    linear, x = te.Linear(32, 16, device="cpu"), torch.randn(16, 32, requires_grad=True)
+    with te.autocast(recipe=made):
+        y, plain = linear(x, fp8_output=True, fp8_grad=True), linear(x)
+    (dx,) = torch.autograd.grad(y.sum(), x)
+    assert type(y) is type(dx) is kind and error(y.detach(), plain.detach()) < 0.15
+
+
+def test_weights_cannot_be_kept_in_a_custom_recipes_format():
+    with pytest.raises(NotImplementedError, match="CustomRecipe"):
+        te.quantized_model_init(recipe=recipe.CustomRecipe(print)).__enter__()

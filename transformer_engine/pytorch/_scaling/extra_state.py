@@ -1,14 +1,14 @@
 """A module's `_extra_state`: delayed scaling's state, as a pickle in a uint8 tensor.
 
 The layout is that of NVIDIA's engine, because Megatron opens it. Reading runs no code that the
-pickle names: each allowed name maps to an inert stand-in of ours, and any other is refused.
+pickle names, and refuses a name that is not on a list.
 """
 
 from __future__ import annotations
 
 import io
+import math
 import pickle
-import pickletools
 import struct
 from collections import OrderedDict
 from dataclasses import replace
@@ -20,6 +20,7 @@ from torch import Tensor
 from ...common._formats import Fp8
 from ...common._policy import History
 from .._core.dense import BACKWARD_SLOTS, FORWARD_SLOTS
+from .inert_pickle import Call, Reader, opcodes
 from .state import Scales, ScalingState
 
 FORMAT_VERSION = 1  # NVIDIA's states carry no version, and read as this one
@@ -106,120 +107,154 @@ def empty() -> Tensor:
     return torch.zeros(0, dtype=torch.uint8, device="cpu")
 
 
-class _Inert:
-    """Stands in for a recipe and its parts."""
-
-    fields: Any = None
-    arguments: tuple[object, ...] = ()
-
-    def __new__(cls, *arguments: object) -> _Inert:
-        self = super().__new__(cls)
-        self.arguments = arguments
-        return self
-
-    def __setstate__(self, fields: object) -> None:
-        self.fields = fields
-
-
-def _read_storage(raw: bytes) -> Tensor:
-    stream = io.BytesIO(raw)
-    words = [str(word) for _ in range(5) for _, word, _ in pickletools.genops(stream)]
-    (count,), values = struct.unpack("<q", stream.read(8)), stream.read()
-    if "torch FloatStorage" not in words or len(values) != 4 * count:
-        raise ValueError("a tensor is cut short or is not float32")
-    return torch.frombuffer(bytearray(values), dtype=torch.float32)
-
-
-def _read_tensor(storage: Tensor, offset: int, shape: Any, strides: Any, *_rest: object) -> Tensor:
-    view = storage.as_strided(shape, strides, offset)
-    if view.numel() > storage.numel():
-        raise ValueError("a tensor is larger than its storage")
-    return view
-
-
 _RECIPE_PARTS = (
     *("DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling"),
-    *("NVFP4BlockScaling", "Format", "_FormatHelper", "MMParams", "QParams"),
+    *("NVFP4BlockScaling", "CustomRecipe", "Format", "_FormatHelper", "MMParams", "QParams"),
 )
-_STAND_INS: dict[tuple[str, str], Any] = {
-    **{("transformer_engine.common.recipe", name): _Inert for name in _RECIPE_PARTS},
-    ("megatron.core.extensions.transformer_engine", "TEDelayedScaling"): _Inert,
-    ("builtins", "getattr"): _Inert,  # how some Pythons pickle an enum member
-    ("collections", "OrderedDict"): _Inert,
-    ("torch._utils", "_rebuild_tensor_v2"): _read_tensor,
-    ("torch.storage", "_load_from_bytes"): _read_storage,
-    ("megatron.core.safe_globals", "safe_load_from_bytes"): _read_storage,  # it replaces that one
-}
+_TENSOR = "torch._utils._rebuild_tensor_v2"
+# Megatron puts the second in the place of the first.
+_STORAGES = ("torch.storage._load_from_bytes", "megatron.core.safe_globals.safe_load_from_bytes")
+_ALLOWED = frozenset(
+    (
+        *(f"transformer_engine.common.recipe.{name}" for name in _RECIPE_PARTS),
+        "megatron.core.extensions.transformer_engine.TEDelayedScaling",
+        "builtins.getattr",  # how some Pythons pickle an enum member
+        "collections.OrderedDict",
+        _TENSOR,
+        *_STORAGES,
+    )
+)
+_TENSOR_KEYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        stand_in = _STAND_INS.get((module, name))
-        if stand_in is None:
-            raise ValueError(f"it names {module}.{name}, which is not allowed")
-        if stand_in is _Inert:  # a pickle can set attributes on what it gets, so it gets a copy
-            return type(name, (_Inert,), {})
-        return lambda *arguments: stand_in(*arguments)
+def _checked(key: str, value: Any, *kinds: type) -> Any:
+    if not isinstance(value, kinds):
+        expected = " or ".join(kind.__name__ for kind in kinds)
+        raise ValueError(f"its {key} is of type {type(value).__name__}, expected {expected}")
+    return value
+
+
+def _arguments(key: str, call: Any, *names: str) -> tuple[Any, ...]:
+    if not isinstance(call, Call) or call.name not in names:
+        raise ValueError(f"its {key} is no tensor")
+    return call.arguments
+
+
+def _read_storage(key: str, call: Any) -> Tensor:
+    stream = io.BytesIO(_checked(key, _arguments(key, call, *_STORAGES)[0], bytes))
+    words = [word for _ in range(5) for _, word in opcodes(stream) if isinstance(word, str)]
+    (count,), values = struct.unpack("<q", stream.read(8)), bytearray(stream.read())
+    if "torch FloatStorage" not in words or len(values) != 4 * count or count == 0:
+        raise ValueError(f"its {key} is cut short or is not float32")
+    return torch.frombuffer(values, dtype=torch.float32)
+
+
+def _read_tensor(key: str, call: Any) -> Tensor:
+    storage, offset, shape, strides = _arguments(key, call, _TENSOR)[:4]
+    values = _read_storage(key, storage)
+    numbers = (offset, *_checked(key, shape, tuple), *_checked(key, strides, tuple))
+    if len(numbers) > 5 or not all(type(n) is int and 0 <= n <= len(values) for n in numbers):
+        raise ValueError(f"its {key} has a layout that its storage cannot hold")
+    if math.prod(shape) > len(values):
+        raise ValueError(f"its {key} is larger than its storage")
+    return values.as_strided(shape, strides, offset).clone(memory_format=torch.contiguous_format)
+
+
+def _check_names(reader: Reader) -> None:
+    for name in reader.names:
+        if name not in _ALLOWED:
+            raise ValueError(f"it names {name}, which is not allowed")
 
 
 def _unpickle(raw: bytes) -> Any:
-    for opcode, argument, _ in pickletools.genops(raw):  # also finds lengths that overrun
-        if opcode.name.endswith("PUT") and argument > len(raw):  # type: ignore[operator]
-            raise ValueError("a memo index is out of range")
-    return _Unpickler(io.BytesIO(raw)).load()
+    """The version is looked at before the names, of which a newer format may have more."""
+    reader = Reader()
+    try:
+        content = reader.load(raw)
+    except Exception:
+        _check_names(reader)
+        raise
+    variables = content.get("extra_fp8_variables") if isinstance(content, dict) else None
+    if isinstance(variables, dict):
+        version = _checked("format_version", variables.get("format_version", FORMAT_VERSION), int)
+        if version != FORMAT_VERSION:
+            advice = "; upgrade transformer_engine to read it" * (version > FORMAT_VERSION)
+            raise ValueError(f"it has format version {version}{advice}")
+    _check_names(reader)
+    return content
 
 
-def _read_scales(content: Any, side: str, slots: int, flavour: str) -> Scales:
-    scale, history = content[f"scale_{side}"], content[f"amax_history_{side}"]
-    if scale.shape != (slots,) or history.shape[1:] != (slots,) or len(history) == 0:
+def _read_scales(tensors: dict[str, Tensor], variables: Any, side: str, slots: int) -> Scales:
+    scale, history = tensors[f"scale_{side}"], tensors[f"amax_history_{side}"]
+    if scale.shape != (slots,):
         raise ValueError(f"its scale_{side} has shape {list(scale.shape)}, expected [{slots}]")
+    if history.shape[1:] != (slots,) or len(history) == 0:
+        found = list(history.shape)
+        raise ValueError(f"its amax_history_{side} has shape {found}, expected [length, {slots}]")
     if not (scale.isfinite() & (scale > 0)).all() or (history < 0).any():
         raise ValueError(f"its scale_{side} or amax_history_{side} holds an impossible value")
-    default = Fp8.E4M3 if side == "fwd" else Fp8.E5M2
-    largest = content["extra_fp8_variables"].get(f"fp8_max_{side}", default.max)
+    flavour = _checked("fp8_flavour", variables.get("fp8_flavour", "ocp"), str)
+    if flavour not in ("ocp", "fnuz"):
+        raise ValueError(f"its fp8_flavour is {flavour[:20]!r}, expected 'ocp' or 'fnuz'")
+    default, key = (Fp8.E4M3 if side == "fwd" else Fp8.E5M2).in_flavour(flavour), f"fp8_max_{side}"
+    largest = _checked(key, variables.get(key, default.max), int, float)
+    if largest not in [format.max for format in Fp8]:
+        raise ValueError(f"its {key} is {largest}, which is that of no FP8 format")
     format = Fp8.E5M2 if largest == Fp8.E5M2.max else Fp8.E4M3
-    dense = torch.contiguous_format
-    return Scales(
-        scale.clone(memory_format=dense),
-        history.clone(memory_format=dense).abs_(),
-        format.in_flavour(flavour),
-    )
+    return Scales(scale, history.abs_(), format.in_flavour(flavour))
 
 
-def _in_module_layout(content: Any) -> Any:
-    """NVIDIA's linear operation saves each direction apart, without its last slot, and leaves the
-    formats to its recipe."""
+def _from_operation(content: Any, gemms: int) -> tuple[Any, dict[str, Tensor]]:
+    """NVIDIA's linear operations save each direction apart, without the last slot of each GEMM,
+    and leave the formats to the recipe."""
     merged = {**content["forward"], **content["backward"]}
-    for key in [key for key in merged if key.startswith(("scale_", "amax_"))]:
-        merged[key] = torch.nn.functional.pad(merged[key], (0, 1), value=key.startswith("scale_"))
+    tensors = {}
+    for key, tensor in _tensors(merged).items():
+        by_gemm, fresh = tensor.unflatten(-1, (gemms, -1)), key.startswith("scale_")
+        tensors[key] = torch.nn.functional.pad(by_gemm, (0, 1), value=fresh).flatten(-2)
     # An enum member is pickled by its name, or by its value, which has the two maxima.
     format = merged["recipe"].fields["fp8_format"].arguments[-1]
     e4m3 = format == "E4M3" if isinstance(format, str) else format.arguments[1] == Fp8.E4M3.max
-    return {**merged, "extra_fp8_variables": {"fp8_max_bwd": Fp8.E4M3.max} if e4m3 else {}}
+    return {**merged, "extra_fp8_variables": {"fp8_max_bwd": Fp8.E4M3.max} if e4m3 else {}}, tensors
+
+
+def _tensors(content: Any) -> dict[str, Tensor]:
+    """None for a stateless recipe."""
+    if not any(key.startswith(("scale_", "amax_")) for key in content):
+        return {}
+    return {key: _read_tensor(key, content[key]) for key in _TENSOR_KEYS}
+
+
+def _read_history(saved_recipe: Any, length: int) -> History:
+    recipe = _checked("recipe", getattr(saved_recipe, "fields", None) or {}, dict)
+    algorithm = "most_recent" if recipe.get("amax_compute_algo") == "most_recent" else "max"
+    margin = _checked("margin", recipe.get("margin", 0), int, float)
+    return History(length, margin, algorithm, None, bool(recipe.get("reduce_amax", True)))
 
 
 def _parse(raw: bytes, gemms: int) -> ScalingState | None:
     content = _unpickle(raw)
     if content is None:  # older releases of NVIDIA's engine save this for no state
         return None
-    if "forward" in content:
-        content = _in_module_layout(content)
-    variables = content["extra_fp8_variables"]
-    version = variables.get("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise ValueError(f"it has format version {version}; upgrade transformer_engine to read it")
-    if not any(key.startswith(("scale_", "amax_")) for key in content):  # a stateless recipe
+    if "forward" in _checked("content", content, dict):
+        content, tensors = _from_operation(content, gemms)
+    else:
+        tensors = _tensors(content)
+    variables = _checked("extra_fp8_variables", content["extra_fp8_variables"], dict)
+    if not tensors:
         return None
-    flavour = variables.get("fp8_flavour", "ocp")
-    forward = _read_scales(content, "fwd", FORWARD_SLOTS * gemms, flavour)
-    backward = _read_scales(content, "bwd", BACKWARD_SLOTS * gemms, flavour)
-    recipe = getattr(content.get("recipe"), "fields", None) or {}
-    algorithm = "most_recent" if recipe.get("amax_compute_algo") == "most_recent" else "max"
-    margin, reduce = recipe.get("margin", 0), bool(recipe.get("reduce_amax", True))
-    history = History(len(forward.amax_history), margin, algorithm, None, reduce)
+    forward = _read_scales(tensors, variables, "fwd", FORWARD_SLOTS * gemms)
+    backward = _read_scales(tensors, variables, "bwd", BACKWARD_SLOTS * gemms)
+    history = _read_history(content.get("recipe"), len(forward.amax_history))
     state = ScalingState(forward, backward, history)
-    state.recipe.__post_init__()  # refuses a margin that is no number
+    state.recipe.__post_init__()  # refuses an impossible margin
     return state
+
+
+def _bytes_of(saved: Tensor) -> bytes:
+    buffer = bytearray(saved.numel())
+    torch.frombuffer(buffer, dtype=torch.uint8).copy_(saved.detach().flatten())
+    return bytes(buffer)
 
 
 def read(saved: object, gemms: int, name: str) -> ScalingState | None:
@@ -235,7 +270,7 @@ def read(saved: object, gemms: int, name: str) -> ScalingState | None:
         raise ValueError(f"{name} has {saved.numel()} bytes, expected at most {_MOST_BYTES}.")
     try:
         with torch.inference_mode(False):
-            return _parse(bytes(saved.detach().flatten().tolist()), gemms)
+            return _parse(_bytes_of(saved), gemms)
     except Exception as error:  # a damaged pickle can raise almost anything
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:500]
         raise ValueError(f"{name} is not a scaling state that can be read: {cause}.") from error

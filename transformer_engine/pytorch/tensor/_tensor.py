@@ -94,6 +94,7 @@ class QuantizedTensor(Tensor, Quantized):  # type: ignore[misc]
         check_source(tensor, self)
         options = {} if noop_flag is None else {"noop_flag": noop_flag}
         self._whole.quantize_(_views.written(self, tensor).to(self.dtype), **options)
+        torch.autograd.graph.increment_version(self)
         return self
 
     @classmethod
