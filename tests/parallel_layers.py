@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from ranks import collectives
-from training import MODES, RECIPES, error
+from training import MODES, RECIPES, error, scales_of
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
@@ -15,6 +15,7 @@ from transformer_engine.pytorch import distributed
 
 # A shard has its own amax. With scales that are powers of two, it still rounds as the whole does.
 EXACT = {**RECIPES, "current": recipe.Float8CurrentScaling(use_power_2_scales=True)}
+EXACT["nvfp4"] = recipe.NVFP4BlockScaling(disable_stochastic_rounding=True)  # only for overlap
 
 
 def under(mode, group):
@@ -31,6 +32,13 @@ def shard(name, whole, part, group):
     if "fc1" in name:  # each half of the gate is split
         return torch.cat([own(half, group) for half in whole.chunk(2)])
     return own(whole, group, part.partition_dim)
+
+
+def slots_of(mine, whole):
+    """Those in use, of scales or of amax histories. The others must agree that they are not."""
+    pairs = list(zip(mine.unbind(-1), whole.unbind(-1), strict=True))
+    assert all(a.any() == b.any() for a, b in pairs)
+    return [(a, b) for a, b in pairs if b.any()]
 
 
 def check_layer(group, mode, sequence_parallel, dtype=torch.float32, wrap=lambda layer: layer):
@@ -63,6 +71,8 @@ def check_layer(group, mode, sequence_parallel, dtype=torch.float32, wrap=lambda
         if getattr(mine, "sequence_parallel", False):
             dist.all_reduce(mine.grad, group=group)
         results[name] = (mine.grad, shard(name, p.grad, mine, group))
+    for i, pair in enumerate(zip(scales_of(part), scales_of(whole), strict=True)):
+        results |= {f"slot {n} of scales {i}": (a, b) for n, (a, b) in enumerate(slots_of(*pair))}
     # In FP8 a last bit can flip a rounding.
     tolerance = 0.05 if mode != "plain" else 1e-5 if dtype == torch.float32 else 0.02
     for name, (got, want) in results.items():
@@ -154,6 +164,7 @@ def check_overlap(group):
     compare(layer(ub_overlap_rs_dgrad=True), "delayed", 16, [4, 4])
     compare(layer(ub_overlap_rs=False), "current", 16, [4, 0])
     compare(layer(), "delayed", 8, [0, 0])  # a part would not be aligned
+    compare(layer(ub_overlap_rs_dgrad=True), "nvfp4", 16, [0, 0])
     for mode in ("block", "mxfp8"):
         compare(layer(ub_overlap_rs_dgrad=True), mode, 128, [0, 4])
 

@@ -3,6 +3,7 @@
 from . import ops, optimizers
 from ._backend.report import backends_used
 from ._convert import Conversion, convert
+from ._numerics import NumericsReport, TensorNumerics
 from ._scaling.custom import DelayedScalingRequest, QuantizerRequest, QuantizerRole
 from .attention import (
     DotProductAttention,
@@ -109,6 +110,7 @@ __all__ = [
     "NVFP4Quantizer",
     "NVFP4Tensor",
     "NVFP4TensorStorage",
+    "NumericsReport",
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "Quantizer",
@@ -116,6 +118,7 @@ __all__ = [
     "QuantizerRole",
     "RMSNorm",
     "RotaryPositionEmbedding",
+    "TensorNumerics",
     "TransformerLayer",
     "UserBufferQuantizationMode",
     "autocast",
