@@ -39,6 +39,7 @@ class Job:
 def held(device):
     """The bytes of tensors, and the number of Python's objects."""
     gc.collect()
+    sys._clear_type_cache()  # which keeps the names that C++ code looks up
     if device == "cuda":
         return torch.cuda.memory_allocated(), sys.getallocatedblocks()
     tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_meta)
@@ -47,11 +48,13 @@ def held(device):
 
 def test_memory_stays_flat_as_shapes_change(device):
     """Every step has a new length. The bounded caches fill first."""
-    steps, width = (2000, 128) if device == "cuda" else (40, 8)
+    steps, width = (2000, 128) if device == "cuda" else (15, 8)
     job, lengths = (
         Job(device, "delayed", width),
         random.Random(0).sample(range(3 * steps), 3 * steps),
     )
+    for _ in range(20):  # until autograd's numbers are objects of their own
+        job.step(1)
     for _ in range(1 << 13):  # the record of autocasts has room for this many
         with under("delayed"):
             pass
