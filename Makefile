@@ -7,6 +7,8 @@ BIN := $(CURDIR)/.venv/bin
 CMAKE = PATH="$(BIN):$$PATH" cmake
 # -U forgets the options of the last run, so that the environment alone decides.
 CONFIGURE = -G Ninja -U 'NVTE_*' -DPython_EXECUTABLE="$(BIN)/python"
+# Handed out in large lots, the slow Triton tests at the end would all fall to one worker.
+WORKERS = -n $(JOBS) --maxprocesses 8 --maxschedchunk 32
 CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 EXTRAS_build := build
@@ -43,7 +45,7 @@ ifeq ($(filter $(LEVEL),1 2 3),)
 $(error LEVEL is "$(LEVEL)", expected 1, 2 or 3)
 endif
 test: .venv/ready-test $(if $(filter 1,$(LEVEL)),,.venv/ready-clients) build ## run the tests, and more of them with LEVEL=2 or 3; ARGS go to pytest
-	"$(BIN)/python" -m pytest -n $(JOBS) --maxprocesses 8 $(if $(filter 1,$(LEVEL)),-m "not level2") $(ARGS)
+	"$(BIN)/python" -m pytest $(WORKERS) $(if $(filter 1,$(LEVEL)),-m "not level2") $(ARGS)
 ifeq ($(LEVEL),3)
 	$(MAKE) sanitize doubles test-hip ARGS=
 endif

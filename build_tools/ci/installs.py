@@ -44,9 +44,9 @@ class Installs:
 
     def python(self, environment: Environment, *arguments: str) -> str:
         command = [environment.python, *arguments]
-        result = subprocess.run(command, cwd=self.folder, stdout=subprocess.PIPE, text=True)
+        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         if result.returncode:
-            print(result.stdout)
+            print(result.stdout, result.stderr)
             raise Failed(f"python {' '.join(arguments)[:60]} ended with {result.returncode}")
         return result.stdout.strip()
 
