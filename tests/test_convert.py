@@ -2,6 +2,8 @@
 
 import copy
 import io
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from training import MODES, assert_same_run, error, scales_of, train, under
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch._convert import convert, fusion
+from transformer_engine.pytorch import convert
+from transformer_engine.pytorch._convert import fusion
 
 
 class Norm(nn.Module):
@@ -421,3 +424,26 @@ def test_one_graph(device):
     compiled = torch.compile(twin, fullgraph=True, backend="aot_eager")
     want = train(model, under("delayed")(model), range(2))
     assert_same_run(train(twin, under("delayed")(compiled), range(2)), want)
+
+
+def test_the_library_does_not_import_transformers():
+    sources = Path(te.__file__).parent.rglob("*.py")
+    imports = re.compile(r"^\s*(import|from) transformers\b", re.MULTILINE)
+    assert not [path for path in sources if imports.search(path.read_text("utf-8"))]
+
+
+def check_sharding():
+    """On each of two ranks."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    (whole, late, _), x = with_copy(Block()), torch.randn(5, 3, 32)
+    sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
+    got, want = (results(_Under(model, "current"), x) for model in (sharded, whole))
+    assert_same_run([*got[:2], *(grad.full_tensor() for grad in got[2:])], want)
+    assert sharded.mlp.fused.fp8
+    assert "before sharding" in convert(fully_shard(late, mesh=mesh)).left_alone["mlp.up"]
+    with pytest.raises(TypeError, match=r"mlp\.up got a DTensor"):
+        parallelize_module(whole, mesh, {"mlp.up": ColwiseParallel()})(x)

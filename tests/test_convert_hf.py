@@ -8,7 +8,7 @@ import torch
 from training import assert_same_run, error, scales_of, under
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch._convert import convert
+from transformer_engine.pytorch import convert
 
 pytestmark = pytest.mark.level2
 

@@ -68,8 +68,14 @@ class Linear(Layer, te.Linear):
     _CHAIN_ATTRIBUTES = te.Linear._CHAIN_ATTRIBUTES | {"in_features", "out_features"}
 
     def forward(self, input: Any, is_first_microbatch: bool | None = None) -> Tensor:  # type: ignore[override]
-        if type(input) is Projected:
-            return input.output_of(self)
+        if type(input) is not Tensor:
+            if type(input) is Projected:
+                return input.output_of(self)
+            if hasattr(input, "device_mesh"):
+                raise TypeError(
+                    f"{self.name} got a DTensor, but a converted layer cannot be split by "
+                    "parallelize_module. Split the model first, and convert leaves it alone."
+                )
         tensors = (prepared_input("input", input), self.weight, self.bias)
         return self._run(self._chain, tensors, is_first_microbatch)
 

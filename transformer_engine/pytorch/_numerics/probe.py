@@ -21,7 +21,7 @@ class Probe:
     def __init__(self, layer: str, record: Callable[[Key, Tensor], None]) -> None:
         self._layer, self._record, self._is_repeat = layer, record, in_backward()
         self._held: list[tuple[Key, Tensor]] = []
-        self.shard: tuple[Tensor, int] | None = None  # this rank's rows of a gather, and its rank
+        self.shards: dict[str, tuple[Tensor, int]] = {}  # this rank's rows of a gather, its rank
 
     def for_group(self, group: int) -> Probe:
         return Probe(self._name(group), self._record)
@@ -30,7 +30,7 @@ class Probe:
         return self._layer if group is None else f"{self._layer}[{group}]"
 
     def see(self, ops: Any, tensor: str, operand: Operand, group: int | None = None) -> None:
-        x, forms, shard, self.shard = operand.plain, forms_of(ops, operand), self.shard, None
+        x, forms, shard = operand.plain, forms_of(ops, operand), self.shards.pop(tensor, None)
         if x is None and shard is not None:
             x, rank = as_matrix(shard[0]), shard[1]
             rows = slice(rank * len(x), (rank + 1) * len(x))

@@ -37,7 +37,9 @@ def verdict(worst: TensorNumerics) -> str:
     if not worst._loss:
         return "No cast changed a value: the layers ran outside autocast, or on exact values."
     measure = next(name for name in MEASURES[1:] if getattr(worst, name) == worst._loss)
-    return f"The largest loss was in {where}: {share(worst._loss)} {measure}."
+    call = worst.history[measure].index(worst._loss)
+    loss = f"{share(worst._loss)} {measure}"
+    return f"The largest loss, {loss}, was in {where}, in its call {call} (from 0)."
 
 
 def summary(ranking: Sequence[TensorNumerics], count: int, unseen: Sequence[str]) -> str:

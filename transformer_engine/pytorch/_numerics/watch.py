@@ -91,17 +91,17 @@ class _WatchedCollective:
     def __init__(self, stage: Communicate, probe: Probe) -> None:
         self._stage, self._probe = stage, probe
 
-    def _show(self, x: Tensor) -> None:
-        self._probe.shard = (x, process_group_of(self._stage.group).rank())
+    def _show(self, tensor: str, x: Tensor) -> None:
+        self._probe.shards[tensor] = (x, process_group_of(self._stage.group).rank())
 
     def forward(self, run: Run, step: Step, x: Operand, parameters: Sequence[Any]) -> Any:
         if self._stage.there == "all_gather":
-            self._show(x.plain)
+            self._show(INPUT, x.plain)
         return self._stage.forward(run, step, x, parameters)
 
     def backward(self, run: Run, step: Step, dy: Operand, saved: list[Any]) -> Any:
         if self._stage.back == "all_gather":
-            self._show(dy.plain)
+            self._show(GRADIENT, dy.plain)
         return self._stage.backward(run, step, dy, saved)
 
 
