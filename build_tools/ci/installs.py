@@ -101,7 +101,8 @@ class Installs:
 
     def git(self) -> str:
         environment = self.fresh("git")
-        environment.install(f"transformer-engine[pytorch,examples] @ git+{ROOT.as_uri()}")
+        url = ROOT.as_uri().replace("//", "//localhost", 1)  # pip 23 wants a host after a name
+        environment.install(f"transformer-engine[pytorch,examples] @ git+{url}")
         return f"PyTorch {self.check(environment)}"
 
     def other_torch(self, other: str) -> str:
