@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from conftest import cpu_as
 from test_quantizers import E4M3, QUANTIZERS
 from training import error
 
 import transformer_engine.pytorch as te
+from transformer_engine.common import recipe
 from transformer_engine.pytorch import tensor as tt
 
 
@@ -378,3 +380,29 @@ def test_storages_are_saved_for_the_backward_pass(device, kind):
     assert torch.equal(a.grad, want)
     with pytest.raises(AttributeError, match="use restore_from_saved"):
         y.backward()
+
+
+def test_a_collective_writes_to_its_output(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        q = sample("mx", "cpu", (4, 64))
+        dist.all_gather(list(q[:2].unsqueeze(0)), torch.ones(2, 64))
+        assert (q[:2] == 1).all() and (q[2:] != 1).any()
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_quantized_float16_gradient_shows_an_overflow(device):
+    x = torch.ones(16, 16, device=device, dtype=torch.half, requires_grad=True)
+    with te.autocast(recipe=recipe.Float8CurrentScaling()):
+        y = te.ops.Sequential(te.ops.Quantize(False, True))(x)
+    (dx,) = torch.autograd.grad(y, x, torch.full_like(x, torch.inf).triu())
+    assert dx[0].isnan().all()
+
+
+@pytest.mark.level2
+def test_a_compiled_backward_pass_takes_a_quantized_gradient():
+    x, grad = torch.ones(4, 64, requires_grad=True), sample("mx", "cpu", (64, 4)).T
+    torch.compile(lambda x: x * 2, backend="aot_eager")(x).backward(grad)
+    assert torch.equal(x.grad, grad * 2)

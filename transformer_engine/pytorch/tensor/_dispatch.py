@@ -108,7 +108,10 @@ def _duplicate(func: Any, x: Any, *args: Any, **options: Any) -> Any:
     if not _keeps_kind(x, options):
         return NotImplemented
     placement = {k: v for k, v in options.items() if k not in ("dtype", "memory_format")}
-    return x._copied(lambda tensor: func(tensor, *args, **placement))
+    result = x._copied(lambda tensor: func(tensor, *args, **placement))
+    if func is _aten._to_copy.default:
+        result._arrive()
+    return result
 
 
 def _empty_like(func: Any, x: Any, **options: Any) -> Any:

@@ -61,6 +61,8 @@ class _QuantizeGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if grad.dtype == torch.float16:  # the cast saturates, so a GradScaler gets a NaN to find
+            grad = grad + grad * 0
         return quantizer_for(ctx.cast, grad.device)(grad), None
 
 

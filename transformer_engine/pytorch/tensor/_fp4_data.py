@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...common._formats import Fp4Cast, ceil_div, round_up
@@ -84,7 +83,8 @@ def quantized(
     x: Tensor, cast: Fp4Cast, usages: tuple[bool, bool], shared: Callable[[Tensor], Tensor]
 ) -> Fp4Data:
     """`shared` turns this rank's amax into the one to use."""
-    matrix, forms = x.reshape(matrix_shape(x.shape)), []
+    matrix = x.reshape(matrix_shape(x.shape))
+    forms: list[Any] = []
     for columnwise, wanted in enumerate(usages):
         if not wanted:
             forms += [None] * 3
@@ -94,7 +94,7 @@ def quantized(
         amax = shared(nvfp4.amax_of(source if cast.amax_after_transform else plain, cast))
         made = nvfp4.quantize(source, amax, nvfp4.noise_for(source, cast), cast)
         scales = made.block_scales.to(torch.float8_e4m3fn).view(torch.uint8)
-        rows, columns = _shapes(*plain.shape, cast.by_row)[1]  # type: ignore[call-arg]
-        scales = F.pad(scales, (0, columns - scales.shape[1], 0, rows - len(scales)))
-        forms += [nvfp4.pack(made.elements).contiguous(), scales.contiguous(), amax]
+        padded = scales.new_zeros(_shapes(len(plain), plain.shape[1], cast.by_row)[1])
+        padded[: len(scales), : scales.shape[1]] = scales
+        forms += [nvfp4.pack(made.elements).contiguous(), padded, amax]
     return Fp4Data(tuple(x.shape), cast, forms)

@@ -116,10 +116,12 @@ class Fp8Storage(BuiltInStorage):
 
     def _changed_state(self, change: Change) -> State:
         operand = _operands.changed(self._operand, change)
-        arch = arch_of(self._device_of(operand))
-        if arch.name != "cpu":  # which holds either flavour, so that offloading is exact
-            operand = _operands.in_format(operand, operand.cast.format.in_flavour(arch.fp8))
         return {"_operand": operand, "_dtype": self._dtype, "_quantizer": self._quantizer}
+
+    def _arrive(self) -> None:
+        operand, arch = self._operand, arch_of(self.device)
+        if arch.name != "cpu":  # which holds either flavour, so that offloading is exact
+            self._operand = _operands.in_format(operand, operand.cast.format.in_flavour(arch.fp8))
 
     def _packed_state(self) -> State:
         state = self._state()

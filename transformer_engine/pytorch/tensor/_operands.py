@@ -66,11 +66,16 @@ def same_kind(a: Cast, b: Cast) -> bool:
     return first == second
 
 
+def _over(shape: Sequence[int], cast: Cast, forms: list[Any]) -> Operand:
+    """Both forms keep one per-tensor scale, since users see only one."""
+    if cast.scaling <= Scaling.CURRENT and forms[0] is not None and forms[2] is not None:
+        forms[3] = forms[1]
+    return Operand(shape, None, cast, *forms)
+
+
 def changed(operand: Operand, change: Change) -> Operand:
     forms = [None if form is None else change(form) for form in forms_of(operand)]
-    if operand.cast.scaling <= Scaling.CURRENT and forms[0] is not None and forms[2] is not None:
-        forms[3] = forms[1]
-    return Operand(operand.shape, None, operand.cast, *forms)
+    return _over(operand.shape, operand.cast, forms)
 
 
 def with_both_forms(operand: Operand) -> Operand:
@@ -92,7 +97,7 @@ def in_format(operand: Operand, format: Fp8) -> Operand:
     for side in (0, 2):
         if forms[side] is not None:
             forms[side : side + 2] = _recoded(forms[side], forms[side + 1], old, format)
-    return Operand(operand.shape, None, operand.cast._replace(format=format), *forms)
+    return _over(operand.shape, operand.cast._replace(format=format), forms)
 
 
 def _recoded(data: Tensor, scale_inv: Tensor, old: Fp8, new: Fp8) -> tuple[Tensor, Tensor]:

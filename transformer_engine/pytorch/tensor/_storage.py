@@ -77,6 +77,9 @@ class Quantized:
         """Copy `source` with no second rounding, if it is of a kind that allows that."""
         return False
 
+    def _arrive(self) -> None:
+        """Called on a new copy that was made for a device."""
+
     def _as_shard(self, zeros: Tensor) -> Tensor:
         """What FSDP2 keeps a rank's part of this parameter in."""
         return zeros
@@ -176,7 +179,7 @@ class BuiltInStorage(QuantizedTensorStorage):
         """Where the data is."""
         return self._device_of(getattr(self, self._CONTENT))
 
-    def size(self, dim: int | None = None) -> Any:
+    def size(self, dim: Any = None) -> Any:
         """As a tensor's."""
         return self.shape if dim is None else self.shape[dim]
 

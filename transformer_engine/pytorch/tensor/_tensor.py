@@ -45,7 +45,7 @@ class _OperandOfView:
         return _operands.part_of(whole._operand, tensor)
 
 
-class QuantizedTensor(Tensor, Quantized):  # type: ignore[misc]
+class QuantizedTensor(Tensor, Quantized):
     """A tensor whose values are kept quantized. `dtype` is the precision that it computes in.
 
     PyTorch's functions see the dequantized values. Writes in place are quantized again, also those
@@ -81,6 +81,10 @@ class QuantizedTensor(Tensor, Quantized):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return dispatch(func, args, kwargs or {})
+
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: Any = None) -> Tensor | None:
+        """A compiled backward pass was traced with plain gradients."""
+        return self._dequantized(False, self.dtype) if kind is Tensor else None
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a plain tensor of `dtype`, or of its own. Gradients pass through."""
@@ -185,7 +189,7 @@ class QuantizedTensor(Tensor, Quantized):  # type: ignore[misc]
             twin = _restore(type(self), *layout, copy.deepcopy(self._packed_state(), memo), {})
         memo[id(self)] = twin
         if getattr(self, "_is_param", False):  # PyTorch copies no more of a parameter either
-            twin._is_param = True  # type: ignore[attr-defined]
+            twin._is_param = True
         else:
             vars(twin).update(copy.deepcopy(self._attributes(), memo))
             twin.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
@@ -205,7 +209,9 @@ class QuantizedTensor(Tensor, Quantized):  # type: ignore[misc]
         return _views.read(self, columnwise, dtype or self.dtype)
 
     def _default_quantizer(self) -> Quantizer:
-        return (super() if self._whole is None else self._whole)._default_quantizer()
+        if self._whole is None:
+            return super()._default_quantizer()
+        return self._whole._default_quantizer()
 
     def _own_state(self) -> State:
         if self._whole is None:
@@ -231,12 +237,12 @@ class QuantizedTensor(Tensor, Quantized):  # type: ignore[misc]
         return self._over(type(self), self, self._own_state(), dtype or self.dtype)
 
     def _view(self, layout: Tensor) -> Any:
-        whole = self if self._whole is None else self._whole
+        whole: Any = self if self._whole is None else self._whole
         if _views.extent(layout) > _views.extent(whole):
             raise RuntimeError(f"The view reaches past the {whole.numel()} values of its tensor.")
-        if isinstance(whole, BuiltInStorage):
+        if issubclass(type(whole), BuiltInStorage):
             if _views.layout_of(layout) == _views.layout_of(whole):
-                return whole._alias(self.dtype)  # type: ignore[attr-defined]
+                return whole._alias(self.dtype)
             # An alias has no history to keep alive, and stays when `data` is assigned to.
             whole = self._alias() if whole is self else whole
         kind = type(whole) if whole._shares(layout) else QuantizedView

@@ -168,7 +168,7 @@ class NVFP4Tensor(QuantizedTensor, NVFP4TensorStorage):
         **kwargs: Any,
     ) -> Any:
         forms = (rowwise_data, rowwise_scale_inv, columnwise_data, columnwise_scale_inv)
-        rest = (amax_rowwise, amax_columnwise, fp4_dtype, quantizer, with_gemm_swizzled_scales)
+        rest: Any = (amax_rowwise, amax_columnwise, fp4_dtype, quantizer, with_gemm_swizzled_scales)
         kwargs.update(row_scaled_nvfp4=row_scaled_nvfp4, nvfp4_use_4over6=nvfp4_use_4over6)
         kwargs.update(nvfp4_e4m3_max=nvfp4_e4m3_max)
         return NVFP4TensorStorage.__new__(cls, *forms, *rest, *args, **kwargs)

@@ -29,7 +29,7 @@ __all__ = [
 def _check_weight(name: str, weight: Any) -> None:
     if not isinstance(weight, (Fp8Storage, NVFP4TensorStorage)) or not isinstance(weight, Tensor):
         raise TypeError(f"{name} is a {type(weight).__name__}, expected an FP8 or NVFP4 tensor.")
-    if weight._whole is not None or weight._rowwise_data is None:  # type: ignore[union-attr]
+    if weight._whole is not None or weight._rowwise_data is None:
         raise ValueError(f"{name} is a view or lacks row-wise data, expected a whole weight.")
 
 
@@ -106,7 +106,7 @@ class _Part:
         weight, (m, n) = self.weight, matrix_shape(self.weight.shape)
         height, width = (m, n) if self._has_one_scale() else self._block()
         spread = amaxes.to(weight.dtype).repeat_interleave(height, 0).repeat_interleave(width, 1)
-        fresh = torch.empty_like(weight)
+        fresh: Any = torch.empty_like(weight)
         fresh.update_usage(columnwise_usage=False)
         fresh.quantize_(self._among(spread[:m, :n].contiguous()).view(weight.shape))
         target = weight._rowwise_data.view(-1)[self.bytes] if self.target is None else self.target
