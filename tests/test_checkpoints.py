@@ -180,6 +180,17 @@ def test_a_damaged_state_is_refused_and_changes_nothing(words):
     assert_same_run(list(module.state_dict().values()), list(before.values()))
 
 
+@pytest.mark.parametrize("source", ["gfx942", "gfx950"])
+def test_a_state_that_does_not_name_its_flavour_shows_it_by_its_maximum(source):
+    with cpu_as(source):
+        module = trained("cpu")[2]
+    saved = module.get_extra_state()
+    raw = edited(saved.numpy().tobytes(), lambda s: s["extra_fp8_variables"].pop("fp8_flavour"))
+    fresh = te.Linear(48, 32)
+    fresh.set_extra_state(extra_state_fuzz.as_tensor(raw))
+    assert torch.equal(fresh.get_extra_state(), saved)
+
+
 def test_an_oversized_state_is_refused_unread():
     huge = torch.zeros(1, dtype=torch.uint8).expand(1 << 40)
     with pytest.raises(ValueError, match=r"_extra_state has \d+ bytes, expected at most"):

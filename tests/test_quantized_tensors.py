@@ -16,6 +16,7 @@ from training import error
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
 from transformer_engine.pytorch import tensor as tt
+from transformer_engine.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
 
 
 class Int8Storage(te.QuantizedTensorStorage):
@@ -406,3 +407,27 @@ def test_a_compiled_backward_pass_takes_a_quantized_gradient():
     x, grad = torch.ones(4, 64, requires_grad=True), sample("mx", "cpu", (64, 4)).T
     torch.compile(lambda x: x * 2, backend="aot_eager")(x).backward(grad)
     assert torch.equal(x.grad, grad * 2)
+
+
+def _rotated(x):
+    angles = te.RotaryPositionEmbedding(16)(4).to(x.device)
+    return apply_fused_qkv_rotary_pos_emb(x.view(4, 1, 2, 48), angles, angles, [16] * 3)[0]
+
+
+def _loss(x):
+    return te.parallel_cross_entropy(x.view(2, 2, 96), x.new_ones((2, 2), dtype=torch.long))
+
+
+def _attended(x):
+    return te.DotProductAttention(2, 16)(*x.view(4, 1, 2, 48).chunk(3, -1))
+
+
+@pytest.mark.parametrize("function", [_rotated, _loss, _attended])
+def test_functions_take_quantized_views_and_gradients(any_backend, function):
+    quantizer = QUANTIZERS["current"](any_backend)
+    x = torch.randn(4, 96, device=any_backend, requires_grad=True)
+    got, want = function(quantizer(x)), function(quantizer(x).dequantize())
+    grad = quantizer(torch.randn_like(want))
+    assert torch.equal(got, want)
+    (dx,), (wanted,) = torch.autograd.grad(got, x, grad), torch.autograd.grad(want, x, grad + 0)
+    assert torch.equal(dx, wanted)

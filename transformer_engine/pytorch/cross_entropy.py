@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..common._checks import check_probability
-from ._checks import check_tensor
+from ._checks import check_tensor, prepared_input
 from ._collectives import Group, all_gather, group_of
 
 __all__ = ["parallel_cross_entropy"]
@@ -94,7 +94,7 @@ def parallel_cross_entropy(
     over the logits. It never waits for the GPU, whatever `is_cg_capturable` is. `_input` is an
     older name of `inp`.
     """
-    inp = inp if _input is None else _input
+    inp = prepared_input("inp", inp if _input is None else _input)
     check_tensor("inp", inp)
     check_probability("label_smoothing", label_smoothing)
     if target.is_floating_point() or target.dtype == torch.bool:

@@ -193,7 +193,9 @@ def _read_scales(tensors: dict[str, Tensor], variables: Any, side: str, slots: i
         raise ValueError(f"its amax_history_{side} has shape {found}, expected [length, {slots}]")
     if not (scale.isfinite() & (scale > 0)).all() or (history < 0).any():
         raise ValueError(f"its scale_{side} or amax_history_{side} holds an impossible value")
-    flavour = _checked("fp8_flavour", variables.get("fp8_flavour", "ocp"), str)
+    # AMD's engine does not name the flavour, but its largest forward value shows it.
+    implied = "fnuz" if variables.get("fp8_max_fwd") == Fp8.E4M3_FNUZ.max else "ocp"
+    flavour = _checked("fp8_flavour", variables.get("fp8_flavour", implied), str)
     if flavour not in ("ocp", "fnuz"):
         raise ValueError(f"its fp8_flavour is {flavour[:20]!r}, expected 'ocp' or 'fnuz'")
     default, key = (Fp8.E4M3 if side == "fwd" else Fp8.E5M2).in_flavour(flavour), f"fp8_max_{side}"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backend import ops_for
-from .._checks import check_tensor
+from .._checks import check_tensor, prepared_input
 from ._sequences import check_device, free_to_read
 
 _LONGEST_ROTATION = 2048  # the kernel keeps one token's sines in shared memory
@@ -146,5 +146,6 @@ class _SplitAndRotate(torch.autograd.Function):
         rope, packing = ops_for(packed).rope, ctx.packing
         views = packing.views(packed if packed.ndim == 3 else packed.unsqueeze(1))
         for grad, view, rotation in zip(grads, views, ctx.rotations):
-            rope(_grouped(grad.contiguous(), packing.groups), view, *rotation, True)
+            dense = prepared_input("grad", grad).contiguous()
+            rope(_grouped(dense, packing.groups), view, *rotation, True)
         return packed, None, None, None
