@@ -232,7 +232,10 @@ def test_the_report_says_what_was_left_alone_and_why():
 
     patched, embedding, tied = nn.Linear(4, 4), nn.Embedding(4, 4), nn.Linear(4, 4)
     patched.forward, tied.weight = torch.relu, embedding.weight
+    scalar = Norm()
+    scalar.weight = nn.Parameter(torch.ones(1))
     cases = {
+        "scalar": (scalar, "not that of a plain RMSNorm"),
         "doubling": (Doubling(4, 4), "forward of its own"),
         "patched": (patched, "has been replaced"),
         "embedding": (embedding, "no counterpart"),

@@ -105,11 +105,6 @@ class _Norm(Layer):
     _eps_name: str
     _dtypes: Dtypes | None  # None for those of torch.nn
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == self._eps_name:
-            self._build_chains()
-
     def _build_chains(self) -> None:
         eps = getattr(self, self._eps_name)
         eps = checked_eps(torch.finfo(torch.float32).eps if eps is None else eps)
@@ -164,6 +159,7 @@ def _make_norm(mixin: type[_Norm], formula: RmsNorm | None, module: Any, name: s
     shape = tuple(module.weight.shape)
     become(module, mixin, {"_eps_name": eps_name, "_dtypes": dtypes, "sequence_parallel": None})
     vars(module).update(normalized_shape=shape, zero_centered_gamma=zero_centered)
+    module._CHAIN_ATTRIBUTES = frozenset((eps_name, "zero_centered_gamma"))
     module._build_chains()
 
 
@@ -193,7 +189,7 @@ def _maker_for_class(module: nn.Module) -> Maker | str | None:
     if tuple(getattr(kind.forward, f"__{n}__", "") for n in ("module", "qualname")) == _CONV1D:
         return _make_transposed
     if list(own) == ["weight"] and own["weight"].ndim == 1 and not module._modules:
-        if formula := as_rms_norm(module):
+        if len(own["weight"]) > 1 and (formula := as_rms_norm(module)):  # one would broadcast
             return functools.partial(_make_norm, RMSNorm, formula)
         return f"the forward of {kind.__name__} is not that of a plain RMSNorm"
     return f"{kind.__name__} has no counterpart here" if own else None

@@ -58,5 +58,5 @@ def render(
         legend="".join(f'<span><i class="{name}"></i>{name}</span>' for name in TENSORS),
         figures="\n".join(figures),
         all=_table(tensors, "all"),
-        unseen=missing and f"<h2>Not recorded</h2><p>These {text.NOT_SEEN}: {missing}</p>",
+        unseen=missing and f"<h3>Not recorded</h3><p>These {text.NOT_SEEN}: {missing}</p>",
     )

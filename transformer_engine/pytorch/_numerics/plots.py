@@ -9,8 +9,8 @@ from html import escape
 from .records import TensorNumerics, largest
 from .text import printable, share
 
-_WIDTH, _HEIGHT = 560, 230
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 550, 26, 196
+_WIDTH, _HEIGHT = 560, 238
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 550, 34, 204
 _LEAST_SHARE = 1e-6
 _MOST_POINTS = 60
 
@@ -39,20 +39,21 @@ def _grid(low: int, high: int, height_of: Callable[[float], float], is_share: bo
 
 def by_layer(tensors: Sequence[TensorNumerics], measure: str) -> str:
     """A dot for each tensor, on a logarithmic axis with a floor for zero. The top one is named."""
-    is_share, values = measure != "amax", [getattr(tensor, measure) for tensor in tensors]
+    dots = [(tensor, largest(tensor.history[measure])) for tensor in tensors]
+    dots, is_share = [dot for dot in dots if not math.isnan(dot[1])], measure != "amax"
+    values = [value for _, value in dots]
+    dots += [(t, t.amax) for t in tensors if t.first_nonfinite is not None and not is_share]
     places = {layer: i for i, layer in enumerate(dict.fromkeys(t.layer for t in tensors))}
     low, high = _decades(values, is_share)
 
     def height_of(value: float) -> float:
         if value == 0 or not math.isfinite(value):
-            return _BOTTOM if value == 0 else _TOP - 8
+            return _BOTTOM if value == 0 else _TOP - 26
         return _TOP + (_BOTTOM - 18 - _TOP) * min((high - math.log10(value)) / (high - low), 1)
 
     parts, top = _grid(low, high, height_of, is_share), largest(values)
     label = ""
-    for tensor, value in zip(tensors, values):
-        if is_share and math.isnan(value):
-            continue
+    for tensor, value in dots:
         x = _LEFT + (_RIGHT - _LEFT) * (places[tensor.layer] + 0.5) / len(places)
         y, name = height_of(value), printable(tensor.layer)
         tip = escape(f"{name}, {tensor._label}: {share(value) if is_share else f'{value:.3g}'}")
