@@ -15,6 +15,7 @@ from .constants import CPLoadBalancingStrategy, DType
 from .cpu_offload import get_cpu_offload_context
 from .cross_entropy import parallel_cross_entropy
 from .distributed import CudaRNGStatesTracker, checkpoint
+from .graph import make_graphed_callables
 from .module import (
     Fp8Padding,
     Fp8Unpadding,
@@ -140,6 +141,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "make_graphed_callables",
     "moe_permute",
     "moe_permute_and_pad_with_probs",
     "moe_permute_with_probs",

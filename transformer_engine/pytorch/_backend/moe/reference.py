@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....common._formats import Scaling, round_up
+from ..reference.gemm import as_factor
 from ..reference.quantize import as_matrix, quantize
 from ..reference.scaling import decoded
 from .layout import ALIGNMENT, TINY, Factors, Routing, each
@@ -28,7 +29,7 @@ def _groups(sizes: Tensor, rows: int) -> Iterator[tuple[int, slice, slice]]:
 def _values(x: Tensor, scale_inv: Any, scaling: int, format: int) -> Tensor:
     """In float32. The groups' own scales are left for the product."""
     if scaling == Scaling.NONE:
-        return as_matrix(x).float()
+        return as_factor(x)
     one = torch.ones(1, device=x.device)
     return decoded(x, scale_inv if scaling > Scaling.CURRENT else one, scaling, format)
 

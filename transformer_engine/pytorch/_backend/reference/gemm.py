@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....common._formats import Scaling
 from .quantize import as_matrix
 from .scaling import decoded
 
 
+def as_factor(x: Tensor) -> Tensor:
+    """An aligned float32 matrix. A CPU's BLAS sums in another order where it is not."""
+    return as_matrix(x).to(torch.float32, copy=x.data_ptr() % 64 != 0)
+
+
 def _values(x: Tensor, scale_inv: Any, transposed: bool, scaling: int, format: int) -> Tensor:
-    x = as_matrix(x)
-    x = x.float() if scaling == Scaling.NONE else decoded(x, scale_inv, scaling, format)
+    x = decoded(as_matrix(x), scale_inv, scaling, format) if scaling else as_factor(x)
     return x.T if transposed else x
 
 

@@ -1,0 +1,81 @@
+"""Small layers are bound by the host, so its work in a step may only go down.
+
+If a change needs more, time it with `benchmarks/layers.py` on a GPU before raising a limit.
+"""
+
+import collections
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import HOST_BUILD, cpu_as
+from training import under
+
+import transformer_engine
+import transformer_engine.pytorch as te
+from transformer_engine.common._op_table import ALL_OPS
+
+PACKAGE = str(Path(transformer_engine.__file__).parent)
+
+LAYERS = {
+    "linear": lambda: te.Linear(32, 32, device="cpu"),
+    "llama": lambda: te.TransformerLayer(
+        *(32, 32, 2),
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bias=False,
+        fuse_qkv_params=True,
+        normalization="RMSNorm",
+        activation="swiglu",
+        device="cpu",
+    ),
+}
+
+
+def work_of(step):
+    """Calls of the native ops, and of the package's Python functions."""
+    counts = collections.Counter()
+
+    def count(frame, event, function):
+        if event == "call":
+            counts["python"] += frame.f_code.co_filename.startswith(PACKAGE)
+        elif event == "c_call":
+            counts["native"] += function.__name__ in ALL_OPS and "_native" in str(
+                function.__module__
+            )
+
+    outer = sys.getprofile()
+    sys.setprofile(count)
+    try:
+        step()
+    finally:
+        sys.setprofile(outer)
+    return counts["native"], counts["python"]
+
+
+@pytest.mark.skipif(not HOST_BUILD, reason="it runs the kernels on the host platform")
+@pytest.mark.parametrize(
+    ("name", "mode", "launches", "most_calls"),
+    [
+        ("linear", "plain", 4, 74),
+        ("linear", "delayed", 8, 108),
+        ("llama", "plain", 18, 354),
+        ("llama", "delayed", 27, 441),
+        ("llama", "current", 25, 424),
+        ("llama", "block", 25, 528),
+    ],
+)
+def test_a_step_makes_few_launches_and_calls(name, mode, launches, most_calls):
+    with cpu_as(backend="native"):
+        layer, x = LAYERS[name](), torch.randn(16, 1, 32, requires_grad=True)
+
+        def step():
+            with under(mode):
+                y = layer(x)
+            y.backward(y.detach())
+
+        step()
+        native, python = work_of(step)
+    assert native == launches
+    assert python <= most_calls
