@@ -193,7 +193,7 @@ TWO = ["gfx942"] * 2
 
 
 def test_a_leg_runs_its_level(leg):
-    assert leg() == (0, ["make test LEVEL=3"])
+    assert leg() == (0, ["make test LEVEL=3 ARGS="])
 
 
 def test_a_leg_runs_the_selftest_after_failed_tests(leg, capfd):

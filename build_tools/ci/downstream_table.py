@@ -6,7 +6,7 @@ empty for the latest release. VERSION is "1.2" or "latest". SOURCE is where a br
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..tables import PINS
 
@@ -69,6 +69,10 @@ PROJECTS = {
     "accelerate": client("huggingface/accelerate", "accelerate", "accelerate"),
     "lightning": client("Lightning-AI/pytorch-lightning", "lightning", "lightning"),
     "peft": client("huggingface/peft", "peft", "peft"),
+    "transformers": replace(
+        client("huggingface/transformers", "transformers", "transformers"),
+        test=f"{PYTEST} tests/test_convert_hf.py",
+    ),
     "flash-attention": Project(
         "https://github.com/Dao-AILab/flash-attention",
         f'{_FLASH} "flash-attn$PIN"',

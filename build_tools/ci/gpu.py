@@ -56,8 +56,9 @@ def lacking(framework: str, arch: str, cards: int) -> str:
 def commands(cards: int, level: int) -> dict[str, list[str]]:
     """The selftest takes the last card, which with several is not the current device."""
     selftest = ["-m", "transformer_engine", "selftest", f"--device=cuda:{cards - 1}"]
+    make = ["make", "test", f"LEVEL={level}", "ARGS="]  # or pytest would inherit the leg's
     return {
-        f"make test LEVEL={level}": ["build_tools/with-rocm.sh", "make", "test", f"LEVEL={level}"],
+        f"make test LEVEL={level}": ["build_tools/with-rocm.sh", *make],
         "selftest": [sys.executable, *selftest, "--output=build/selftest.txt"],
     }
 
