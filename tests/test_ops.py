@@ -210,6 +210,17 @@ def test_adding_in_place(device):
     assert all(torch.equal(grad, want) for grad in torch.autograd.grad(y, (x, extra), want))
 
 
+def test_what_was_added_in_place_is_differentiated_as_the_sum(device):
+    x, add = torch.randn(4, device=device, requires_grad=True), ops.AddExtraInput(in_place=True)
+    stream = x * 3
+    add(x, add(x, stream))
+    assert torch.allclose(stream, 5 * x) and (torch.autograd.grad(stream.sum(), x)[0] == 5).all()
+    buffer = torch.zeros(2, 4, device=device)
+    for extra in (buffer, buffer, buffer.unbind()[0]):
+        add(x * x, extra).sum().backward()
+    assert not buffer.requires_grad and torch.allclose(x.grad, 10 * x)
+
+
 @pytest.mark.parametrize("mode", ["plain", "current"])
 def test_dropout(any_backend, mode):
     dropout, last = ops.Dropout(0.25), ops.Linear(50, 8, device=any_backend)

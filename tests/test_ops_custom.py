@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from test_modules import assert_near, randomized, results
 from test_ops import OPS
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from training import RECIPES, assert_same_run, error, scales_of, train, under
 
@@ -137,6 +138,30 @@ def test_a_linear_beside_a_backward_fusion_keeps_its_scales_and_main_grad(device
         assert torch.equal(got, y)
     assert_same_run(scales_of(op), scales_of(twin))
     assert error(op.weight.main_grad, 10 * x.sum(0).expand(32, 32)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "BasicLinear", "GroupedLinear"])
+def test_a_backward_pass_has_the_parameters_and_dtype_of_its_forward_pass(device, name):
+    sizes, extras = ((1, 8, 8), [[5]]) if "Grouped" in name else ((8,) * (1 + ("Lin" in name)), [])
+    op, other = (randomized(getattr(ops, name)(*sizes, device=device)) for _ in range(2))
+    x, weight = torch.randn(5, 8, device=device), next(iter(dict(op.named_parameters())))
+    want = results(other, lambda x: other(x, *extras), x)
+    ops.register_backward_fusion(everything)
+
+    @torch.autocast(device, enabled=False)
+    def borrowing(x):
+        return torch.func.functional_call(op, dict(other.named_parameters()), (x, *extras))
+
+    with torch.autocast(device, torch.bfloat16):
+        assert_near(results(other, borrowing, x), want, 1e-5)
+    y = op(x.requires_grad_(), *extras)
+    torch.nn.init.ones_(getattr(op, weight))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+    prune.l1_unstructured(other, weight, 0.5)
+    (grad,) = torch.autograd.grad(other(x, *extras).sum(), getattr(other, f"{weight}_orig"))
+    assert torch.equal(grad != 0, getattr(other, f"{weight}_mask").bool())
 
 
 class LinearSiLU(ops.FusedOperation):

@@ -185,6 +185,19 @@ def test_the_meta_device(way):
     assert 0 < model[1].weight.abs().max() <= 32**-0.5
 
 
+@pytest.mark.parametrize("quantized", [False, True])
+def test_parameters_from_the_meta_device_stay_tied_and_in_their_optimizer(quantized):
+    with te.quantized_model_init(quantized):
+        first, last = (ops.Linear(32, 32, device="meta") for _ in range(2))
+    last.weight, first.weight.mark = first.weight, "kept"
+    model = ops.Sequential(first, last)
+    held = list(model.parameters())
+    model(batch(0, ops.Bias(1).bias.device)).sum().backward()
+    assert last.weight is first.weight and first.weight.mark == "kept"
+    assert isinstance(first.weight, te.QuantizedTensor) == quantized
+    assert all(a is b and a.grad.any() for a, b in zip(held, model.parameters(), strict=True))
+
+
 def test_a_linear_refuses_to_run_with_two_weights(device):
     linear = ops.Linear(4, 4, device=device)
     linear.basic_ops[0].weight = torch.nn.Parameter(torch.ones(4, 4, device=device))

@@ -26,6 +26,7 @@ class OperationContext:
         self.requires_grad = requires_grad
         self.to_save: tuple[Tensor | None, ...] | None = None
         self.saved_tensors: Any = None
+        self._parameters: Sequence[Any] = ()  # its operation's, as the forward pass found them
 
     if TYPE_CHECKING:
 
@@ -40,7 +41,6 @@ class _Record(NamedTuple):
     span: Span
     frame: region.Frame
     contexts: list[OperationContext]
-    parameter_counts: list[int]
 
 
 def run_span(
@@ -72,11 +72,12 @@ def _run_forward(
         if not op._has_run:
             op.pre_first_fuser_forward()
             op._has_run = True
-    parameters = [list(op.parameters()) for op in span.ops]
+    parameters = [op._differentiated() for op in span.ops]
     needed = False
     for op, own, extras in zip(span.ops, parameters, extra_inputs):
         needed = needed or any(getattr(t, "requires_grad", False) for t in (x, *own, *extras))
         contexts.append(OperationContext(needed and torch.is_grad_enabled()))
+        contexts[-1]._parameters = own
         op.pre_fuser_forward(requires_grad=contexts[-1].requires_grad)
 
     # Ahead of the node, since a layer that runs inside one takes it for a reentrant checkpoint.
@@ -97,7 +98,7 @@ def _run_forward(
             counts = [basic.num_extra_outputs for basic in span.ops[at]]
             extra_outputs += _flat(_counted(op, "extra outputs", more, counts))
 
-    record = _Record(span, frame, contexts, [len(own) for own in parameters])
+    record = _Record(span, frame, contexts)
     inputs = (x, *_flat(parameters), *_flat(extra_inputs))
     y, *extra_outputs = _Node.apply(record, [y, *extra_outputs], *inputs)
     flow.set(y)
@@ -133,14 +134,18 @@ class _Node(torch.autograd.Function):
         saved = [context.to_save or () for context in record.contexts]
         for context in record.contexts:
             context.to_save = None
-        ctx.save_for_backward(*_flat(saved))
+        pairs = zip(record.span.ops, record.contexts)
+        # Saved only so that autograd notices a change to them.
+        watched = [context._parameters for op, context in pairs if op._rereads_parameters]
+        ctx.save_for_backward(*_flat(saved), *_flat(watched))
         ctx.record, ctx.saved_counts = record, [len(each) for each in saved]
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Any, *extra_dys: Tensor) -> tuple[Any, ...]:
-        span, frame, contexts, parameter_counts = ctx.record
+        span, frame, contexts = ctx.record
+        parameter_counts = [len(context._parameters) for context in contexts]
         _follow_recipe(span.ops, frame)
         for context, saved in zip(contexts, _split(ctx.saved_tensors, ctx.saved_counts)):
             context.saved_tensors = saved

@@ -97,10 +97,15 @@ class BasicOperation(FusibleOperation, StatelessModule):
     num_extra_inputs: int = 0
     num_extra_outputs: int = 0
     _has_run = False
+    _rereads_parameters = False  # its backward pass needs them, and its context does not hold them
 
     @property
     def is_fused_op(self) -> bool:
         return False
+
+    def _differentiated(self) -> list[Tensor]:
+        """What its backward pass gives the gradients of, besides inputs."""
+        return list(self.parameters())
 
     def pre_first_fuser_forward(self) -> None:
         """Called once, before its first forward pass."""

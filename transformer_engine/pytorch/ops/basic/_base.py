@@ -69,10 +69,20 @@ def alone(extend: Callable[..., None], x: Tensor, *more: Any) -> Tensor:
 def recomputed(extend: Callable[..., None], dy: Tensor, *tensors: Tensor) -> Gradients:
     """The gradients of an input and its parameters, from a second forward pass."""
     leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autocast("cuda" if dy.is_cuda else "cpu", enabled=False):
         y = alone(extend, *leaves)
     dx, *grads = torch.autograd.grad(y, leaves, dy.to(y.dtype))
     return dx, grads
+
+
+def _in_place_of(old: Any, new: Any) -> Any:
+    """`old` with the values of `new`, so that optimizers and tied layers that hold it follow."""
+    vars(new).update({**vars(old), **vars(new)})
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:  # a graph or a weak reference holds it
+        return new
+    return old
 
 
 class WithParameters(BuiltIn):
@@ -94,7 +104,20 @@ class WithParameters(BuiltIn):
         return contextlib.nullcontext()
 
     def _initialize(self, specs: dict[str, _parameters.Spec], defer: bool = False) -> None:
+        waiting = {name: p for name in specs if not defer and (p := self._tensor(name)).is_meta}
         _parameters.initialize(self, specs, defer, self._fork_rng, self._weight_format)
+        for name, old in waiting.items():
+            self._parameters[name] = _in_place_of(old, self._tensor(name))
+
+    def _own(self, ctx: OperationContext | None = None) -> list[Any]:
+        """The tensors of `_specs`; given a context, those of its forward pass."""
+        if ctx is not None and len(ctx._parameters) == len(self._specs):
+            return list(ctx._parameters)
+        return [self._tensor(name) for name in self._specs]
+
+    def _differentiated(self) -> list[Tensor]:
+        is_parametrized = any(name not in self._parameters for name in self._specs)
+        return self._own() if is_parametrized else super()._differentiated()
 
     def reset_parameters(self) -> None:
         """Initialize the parameters again. Those on the meta device become real."""

@@ -154,7 +154,7 @@ class BasicLinear(WithWeights):
 
     def op_backward(self, ctx: OperationContext, grad_output: Tensor) -> Gradients:
         """Unquantized, from the saved input and weight."""
-        weight, total = self.weight, None
+        (weight,), total = self._own(ctx), None
         if self._into_main_grad and weight.requires_grad:
             total = getattr(weight, "main_grad", None)
             if total is None:

@@ -22,6 +22,7 @@ from ._base import BuiltIn, Gradients, WithParameters, recomputed
 class _Norm(WithParameters):
     _CHAIN_ATTRIBUTES = frozenset(("eps", "zero_centered_gamma"))
     _CENTERED: ClassVar[bool]
+    _rereads_parameters = True
     weight: Tensor
     bias: Tensor
 
@@ -83,7 +84,7 @@ class _Norm(WithParameters):
 
     def op_backward(self, ctx: OperationContext, grad_output: Tensor) -> Gradients:
         x = ctx.saved_tensors[0].reshape(grad_output.shape)
-        return recomputed(self._normalize, grad_output, x, *self.parameters())
+        return recomputed(self._normalize, grad_output, x, *self._own(ctx))
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"

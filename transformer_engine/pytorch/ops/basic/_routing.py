@@ -8,7 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from ...module._base import prepared_input
+from .._custom import run_span
 from .._flow import Flow
+from ..fuser import span_of
 from ..op import ByOperation, OperationContext
 from ._base import BuiltIn, Gradients
 
@@ -51,13 +53,20 @@ class AddExtraInput(BuiltIn):
     def __init__(self, *, in_place: bool = False) -> None:
         super().__init__()
         self._in_place = bool(in_place)
-        if in_place:  # autograd would refuse the write, if the extra input is a leaf
-            self._is_built_in = False
+
+    def _is_traceable(self) -> bool:
+        return not self._in_place
 
     def _extend(self, flow: Flow, *extra_inputs: Tensor) -> None:
         extra = prepared_input("The extra input", extra_inputs[0])
-        if not flow.gemm_takes_addend(extra):
-            flow.set(extra + flow.plain())
+        if not self._in_place:
+            if not flow.gemm_takes_addend(extra):
+                flow.set(extra + flow.plain())
+        elif extra.is_leaf or extra._base is not None:
+            # Autograd would refuse to write to it, or tie a reused buffer to this step's graph.
+            run_span(span_of(self), flow, [[extra]], [{}])
+        else:
+            flow.set(extra.add_(flow.plain()))
 
     def fuser_forward(
         self, basic_op_ctxs: list[OperationContext], input_: Tensor, **given: Any

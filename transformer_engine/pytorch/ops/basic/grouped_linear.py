@@ -135,9 +135,6 @@ class GroupedLinear(WithWeights):
         scales = row_scales(self, extra_inputs[1], flow)
         return [*weights, sizes, *buffers, *biases, sizes, scales], dtype
 
-    def _own(self) -> list[Any]:
-        return [self._tensor(name) for name in self._specs]
-
     def _multiply(self, flow: Flow, tensors: list[Any], dtype: torch.dtype) -> None:
         flow.run_experts(self, tensors, (*flow.shape[:-1], self.out_features), dtype)
 
@@ -161,7 +158,8 @@ class GroupedLinear(WithWeights):
         self, basic_op_ctxs: list[OperationContext], grad_output: Tensor, **given: Any
     ) -> tuple[Tensor, ByOperation, ByOperation]:
         """Unquantized, from the saved input and weights."""
-        (ctx,), groups, own = basic_op_ctxs, self.num_groups, self._own()
+        (ctx,), groups = basic_op_ctxs, self.num_groups
+        own = self._own(ctx)
         tensors, out = list(ctx.saved_tensors), 2 + (groups if self._scales_bias else len(own))
         tensors[out] = None  # the second forward pass must leave the caller's buffer alone
         if self._scales_bias:
