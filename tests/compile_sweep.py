@@ -1,7 +1,7 @@
 """Every module under every recipe, compiled whole, against its eager run.
 
     python tests/compile_sweep.py [--backend aot_eager] [--mode reduce-overhead] [--dynamic]
-        [--modules NAME ...] [--recipes NAME ...]
+        [--modules NAME ...] [--recipes NAME ...] [--triton]
 
 Inductor takes several minutes for them all, so the tests run only a few.
 """
@@ -60,12 +60,12 @@ def _padded(model, x):
 def _packed(model, x):
     offsets = torch.arange(x.shape[1] + 1, device=x.device, dtype=torch.int32) * x.shape[0]
     options = {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
-    options |= {"max_seqlen_q": 32, "max_seqlen_kv": 32}
+    options |= {"max_seqlen_q": 90, "max_seqlen_kv": 90}
     return _attention(model, x.flatten(0, 1), **options)
 
 
 def _rotated(model, x):
-    angles = torch.arange(32.0, device=x.device)[:, None] * torch.arange(16, device=x.device) / 50
+    angles = torch.arange(90.0, device=x.device)[:, None] * torch.arange(16, device=x.device) / 50
     return model(x, rotary_pos_emb=angles[:, None, None])
 
 
@@ -150,7 +150,8 @@ def compare(module, name, device, dynamic, **options):
     """The largest relative error over three steps, and the number of graphs that were compiled."""
     torch._dynamo.reset()
     counters.clear()
-    lengths = (10, 50, 7) if dynamic else (10, 10, 10)
+    # Up to 128 rows, and a multiple of 16 rows, may each have a graph of their own.
+    lengths = (50, 90, 45) if dynamic else (10, 10, 10)
 
     def compiled(function):
         return torch.compile(function, fullgraph=True, dynamic=dynamic, **options)
@@ -169,7 +170,17 @@ def main():
     parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--modules", nargs="+", choices=MODULES, default=MODULES)
     parser.add_argument("--recipes", nargs="+", choices=ALL_RECIPES, default=ALL_RECIPES)
+    parser.add_argument("--triton", action="store_true", help="attention by our kernels alone")
     args = parser.parse_args()
+    if not args.triton:
+        return sweep(args)
+    from triton_attention import only_triton
+
+    with only_triton():
+        return sweep(args)
+
+
+def sweep(args):
     device, failures = "cuda" if torch.cuda.is_available() else "cpu", 0
     options = {"backend": args.backend, "mode": args.mode}
     for module, name in itertools.product(args.modules, args.recipes):

@@ -112,9 +112,8 @@ def make_graphed_callables(
             capture(recordings, plan, num_warmup_iters, pool, (pre_warmup_hook, post_warmup_hook))
         finally:
             _set_capturing(was_capturing)
-    results = [
-        _result(*sample, r) for sample, r in zip(samples, recordings or [None] * len(samples))
-    ]
+    recorded: list[Any] = recordings or [None] * len(samples)
+    results = [_result(*sample, recording) for sample, recording in zip(samples, recorded)]
     return results[0] if single else tuple(results)
 
 

@@ -38,7 +38,7 @@ def variant(stage: Stage, setting: Setting) -> tuple[Stage, Setting]:
     if isinstance(stage, OverlappedCommunicate):
         return _as(Communicate, Communicate, stage), setting
     if isinstance(stage, GroupedDense):
-        own = type(stage)
+        own: type = type(stage)
         kind = GroupByGroup if own is GroupedDense else _mixed(own, GroupByGroup)
         return _as(kind, own, stage), setting
     if not isinstance(stage, Dense):

@@ -115,7 +115,7 @@ class Graphed:
         if self._recording is not None and self._recording.late:
             modules = [late.module for late in self._recording.late]
         else:
-            inside = () if self._target.module is None else self._target.module.modules()
+            inside: Any = () if self._target.module is None else self._target.module.modules()
             modules = [m for m in inside if getattr(m, "_backlog", None) and m._backlog.passes]
         for module in modules:
             module._backlog.finish_oldest()

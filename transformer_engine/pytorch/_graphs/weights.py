@@ -79,7 +79,7 @@ class CachedWeights:
         pairs = zip(_tensors_in(self._operands), _tensors_in(operands), strict=True)
         moved = [(to, source) for to, source in pairs if to.data_ptr() != source.data_ptr()]
         if moved:  # not so for a weight that is FP8 already
-            torch._foreach_copy_(*map(list, zip(*moved)))
+            torch._foreach_copy_([to for to, _ in moved], [source for _, source in moved])
         self._module.__dict__["_cached_weights"] = (self._key, self._operands)
 
     def _quantized(self) -> Sequence[Operand]:

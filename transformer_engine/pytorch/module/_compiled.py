@@ -23,6 +23,13 @@ from . import _compiled_main_grad
 from ._base import GemmModule
 
 
+class _NoBackward:
+    """A context that keeps nothing."""
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        pass
+
+
 @torch.compiler.allow_in_graph
 def apply_chain(
     chain_key: str,
@@ -42,6 +49,8 @@ def apply_chain(
         call.tracker = in_graph.TracedTracker(handle, chosen.gemms, rest, order)
     if fused:
         return _compiled_main_grad.apply(call, tensors, *fused)
+    if not torch.is_grad_enabled():  # where an autograd function would pass for a checkpoint
+        return ChainFunction.forward(_NoBackward(), call, *tensors)
     return ChainFunction.apply(call, *tensors)
 
 

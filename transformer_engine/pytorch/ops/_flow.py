@@ -136,7 +136,7 @@ def _run_chain(
     for index, (op, (own, at)) in enumerate(zip(linears, by_gemm(pieces))):
         first = firsts[index : index + 1]
         its = first[0].frame if first and first[0] and not frame.recomputes else frame
-        if its.policy.factory is not None:
+        if its.policy is not None and its.policy.factory is not None:
             its = custom.resolved(its, op._scaler, *op._roles())
         x = _run_under(its, own, dtype, (x, *tensors[at]), [op], first)
     return x
