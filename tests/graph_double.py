@@ -34,6 +34,7 @@ aten = torch.ops.aten
 _HOST_READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
+_IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _pools, _handles = {}, itertools.count(1)
 _recorder = None
@@ -98,6 +99,9 @@ class _Recorder(TorchDispatchMode):
         if op.namespace == "transformer_engine":  # Python, which a replay skips
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
+        if op.has_kernel_for_dispatch_key(_IMPLICIT):  # whole under inference mode
+            with self:
+                return op.decompose(*args, **kwargs)
         masked = op is aten.index.Tensor and any(
             index is not None and index.dtype == torch.bool for index in args[1]
         )

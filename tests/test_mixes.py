@@ -3,12 +3,14 @@
 `MIXES=2000 pytest tests/test_mixes.py` draws more of them.
 """
 
+import contextlib
 import copy
 import io
 import os
 import random
 from typing import NamedTuple
 
+import graph_double
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -100,6 +102,15 @@ class Features(NamedTuple):
     caches_weights: bool = False
     evaluates: str | None = None
     resumes: str | None = None
+    graphed: bool = False
+
+
+def for_a_graph(problem, features):
+    """A graph has one shape and holds one call's activations. Experts may need the host."""
+    if problem.module == "GroupedLinear" and problem.recipe in ("nvfp4", "custom"):
+        return problem, features
+    problem = problem._replace(tokens=problem.tokens[:1] * STEPS, calls=1, in_flight=False)
+    return problem, features._replace(graphed=True, resumes=features.resumes and "file")
 
 
 def draw(seed):
@@ -131,6 +142,8 @@ def draw(seed):
         evaluates=sometimes(["no_grad", "inference_mode"]),
         resumes=sometimes(RESUMES),
     )
+    if not features.compiled and generator.random() < 0.25:
+        return for_a_graph(problem, features._replace(checkpoint=sometimes(CHECKPOINTS, 0.2)))
     if features.compiled:  # each new shape takes seconds, and compiled code caches no weights
         problem = problem._replace(tokens=problem.tokens[:1] * STEPS)
         features = features._replace(caches_weights=False)
@@ -158,24 +171,44 @@ class Trainer:
             parameter.requires_grad_(trains or not self.features.freezes)
             self.trained += [parameter] * trains
         self.layer, self.whole = self.call, self.forward
+        if self.features.graphed:
+            self.capture()
         if self.features.compiled:
             torch._dynamo.reset()
             name = "layer" if self.features.compiled == "module" else "whole"
             setattr(self, name, torch.compile(getattr(self, name), backend="aot_eager"))
 
-    def call(self, x, first):
-        options = {} if first is None else {"is_first_microbatch": first}
-        if self.problem.module != "GroupedLinear":
-            return self.model(x, **options)
+    def capture(self):
+        shape, caches = (*self.problem.tokens[0], self.problem.width), self.features.caches_weights
+        x = self.values(0, shape, next(self.model.parameters()).dtype).requires_grad_()
+        arguments, options = self.arguments(x, caches or None)
+        fp8 = {"enabled": self.recipe is not None, "recipe": self.recipe}
+        with self.dtypes():
+            te.make_graphed_callables(
+                self.model,
+                arguments,
+                1,
+                sample_kwargs=options,
+                cache_quantized_params=caches,
+                **fp8,
+            )
+
+    def dtypes(self):
+        options = {"enabled": self.mixes_dtypes, "cache_enabled": not self.features.graphed}
+        return torch.autocast(self.device, self.problem.dtype, **options)
+
+    def arguments(self, x, first):
         rows = x.shape[0] * x.shape[1]
-        return self.model(x, [rows // 3, 0, rows - rows // 3], **options)
+        splits = [[rows // 3, 0, rows - rows // 3]] * (self.problem.module == "GroupedLinear")
+        return (x, *splits), {} if first is None else {"is_first_microbatch": first}
+
+    def call(self, x, first):
+        arguments, options = self.arguments(x, first)
+        return self.model(*arguments, **options)
 
     def forward(self, x, first):
         checkpoint = CHECKPOINTS.get(self.features.checkpoint)
-        with (
-            torch.autocast(self.device, self.problem.dtype, enabled=self.mixes_dtypes),
-            te.autocast(enabled=self.recipe is not None, recipe=self.recipe),
-        ):
+        with self.dtypes(), te.autocast(enabled=self.recipe is not None, recipe=self.recipe):
             for _ in range(self.problem.calls):
                 if checkpoint is None or not torch.is_grad_enabled():
                     x = self.layer(x, first)
@@ -199,7 +232,7 @@ class Trainer:
                 self.evaluate(shape, dtype)
                 for x, y, dy in waiting:
                     y.backward(dy)
-                    exact += [y.detach(), x.grad, *scales_of(self.model)]
+                    exact += [y.detach().clone(), x.grad, *scales_of(self.model)]
                 waiting.clear()
         grads = [parameter.grad for parameter in self.trained]
         self.model.zero_grad()
@@ -234,7 +267,11 @@ def test_a_mix_of_features_equals_the_plain_run(device, seed):
     # A cached weight keeps the delayed scale of the first microbatch, so that is no plain run.
     plain = Features(caches_weights=features.caches_weights and problem.recipe in DELAYED)
     wanted = list(Trainer(problem, plain, device).run())
-    found = list(Trainer(problem, features, device).run())
+    replays = graph_double.replays["all"]
+    with graph_double.graphs_on(device) if features.graphed else contextlib.nullcontext():
+        found = list(Trainer(problem, features, device).run())
+    if device == "cpu" and features.graphed and not features.checkpoint:  # under which it is eager
+        assert graph_double.replays["all"] > replays
     # A reentrant segment adds to `grad` by itself, which reorders a sum of three or more terms.
     reorders = features.checkpoint and features.reentrant and problem.calls > 1
     for step, ((exact, grads), (wanted_exact, wanted_grads)) in enumerate(zip(found, wanted)):
