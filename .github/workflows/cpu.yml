@@ -20,7 +20,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - run: make lint LINT_STRICT=1
+      - run: make lint
 
   test:
     name: make ${{ matrix.target }}

@@ -108,12 +108,6 @@ def frame_for_graph() -> Frame:
     return frame
 
 
-def current_policy() -> Policy | None:
-    """The policy in force; None where FP8 is off."""
-    frame = local.thread.frame
-    return frame.policy if frame.enabled else None
-
-
 def enter(frame: Frame) -> None:
     frame.outer = outer = local.thread.frame
     frame.region, frame.in_graph = outer.region, outer.in_graph
