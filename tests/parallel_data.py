@@ -8,7 +8,7 @@ from ranks import collectives
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from training import assert_same_run, error, scales_of
+from training import RECIPES, assert_same_run, error, scales_of
 
 import transformer_engine.pytorch as te
 
@@ -62,11 +62,21 @@ def check_data_parallel(group):
     def replicated(model):
         return torch.nn.parallel.DistributedDataParallel(model, process_group=group)
 
+    def recasting(model):
+        for layer in model:
+            layer.keep_fp8_weight_transpose_cache = False
+        return sharded(model, group)
+
+    for quantized in (False, True):
+        check_against_one_rank(group, "delayed", recasting, quantized)
     for mode in ("plain", "delayed"):
         check_against_one_rank(group, mode, replicated)
         check_against_one_rank(group, mode, lambda model: sharded(model, group))
     check_against_one_rank(group, "current", replicated, True)
-    for mode in EXACT:
+    # NVFP4 scales each rank's tokens by their own amax, so one rank is no reference for it.
+    models = replicated(build("nvfp4", True)), sharded(build("nvfp4", True), group)
+    assert max(map(error, *(gradients(model, "nvfp4", group, 0) for model in models))) < 1e-5
+    for mode in RECIPES:
         _, sent = check_against_one_rank(group, mode, lambda model: sharded(model, group), True)
         # The first gather is the first layer's, whose weight would take 32 KiB in bfloat16.
         dtype, size = next((dtype, size) for name, dtype, size in sent if "allgather" in name)

@@ -15,7 +15,7 @@ from transformer_engine.pytorch import distributed
 
 # A shard has its own amax. With scales that are powers of two, it still rounds as the whole does.
 EXACT = {**RECIPES, "current": recipe.Float8CurrentScaling(use_power_2_scales=True)}
-EXACT["nvfp4"] = recipe.NVFP4BlockScaling(disable_stochastic_rounding=True)  # only for overlap
+EXACT["nvfp4"] = recipe.NVFP4BlockScaling(disable_stochastic_rounding=True)
 
 
 def under(mode, group):
@@ -163,6 +163,7 @@ def check_overlap(group):
     compare(layer(), "plain", 8, [4, 2])
     compare(layer(ub_overlap_rs_dgrad=True), "delayed", 16, [4, 4])
     compare(layer(ub_overlap_rs=False), "current", 16, [4, 0])
+    compare(layer(save_memory=True), "delayed", 16, [4, 2])
     compare(layer(), "delayed", 8, [0, 0])  # a part would not be aligned
     compare(layer(ub_overlap_rs_dgrad=True), "nvfp4", 16, [0, 0])
     for mode in ("block", "mxfp8"):

@@ -62,6 +62,12 @@ VIEWS = {
     "unaligned": lambda x: torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape),
 }
 
+LESS_MEMORY = {
+    "keep_fp8_weight_transpose_cache": False,
+    "recompute_activation": True,
+    "save_original_input": True,
+}
+
 CHECKPOINTS = {"ours": te.checkpoint, "torch": torch.utils.checkpoint.checkpoint}
 
 
@@ -103,6 +109,7 @@ class Features(NamedTuple):
     evaluates: str | None = None
     resumes: str | None = None
     graphed: bool = False
+    saves_memory: bool = False
 
 
 def for_a_graph(problem, features):
@@ -141,6 +148,7 @@ def draw(seed):
         caches_weights=pick([False, True]) and problem.module != "Sequential",
         evaluates=sometimes(["no_grad", "inference_mode"]),
         resumes=sometimes(RESUMES),
+        saves_memory=seed % 3 == 0,
     )
     if not features.compiled and generator.random() < 0.25:
         return for_a_graph(problem, features._replace(checkpoint=sometimes(CHECKPOINTS, 0.2)))
@@ -170,6 +178,10 @@ class Trainer:
             trains = generator.random() >= self.problem.frozen
             parameter.requires_grad_(trains or not self.features.freezes)
             self.trained += [parameter] * trains
+        for module in model.modules() if self.features.saves_memory else ():
+            for name, value in LESS_MEMORY.items():
+                if hasattr(module, name):
+                    setattr(module, name, value)
         self.layer, self.whole = self.call, self.forward
         if self.features.graphed:
             self.capture()

@@ -221,19 +221,6 @@ def test_backward_override(device, override):
 
 
 @pytest.mark.parametrize("mode", RECIPES)
-@pytest.mark.parametrize(
-    ("name", "option"), [("Linear", "save_original_input"), ("LayerNormMLP", "checkpoint")]
-)
-def test_memory_options_change_no_result(device, mode, name, option):
-    runs = []
-    for value in (False, True):
-        torch.manual_seed(1)
-        m = getattr(te, name)(32, 32, device=device, **{option: value})
-        runs.append(train(m, under(mode)(m)))
-    assert_same_run(*runs)
-
-
-@pytest.mark.parametrize("mode", RECIPES)
 def test_quantized_outputs_and_gradients(device, mode):
     m, x = te.Linear(32, 32, device=device), torch.randn(8, 32, device=device, requires_grad=True)
     with under(mode):

@@ -17,7 +17,7 @@ from .attention import InferenceParams, MultiheadAttention
 from .attention._request import Mask, Window, mask_type_of
 from .attention._sequences import FORMATS
 from .constants import CPLoadBalancingStrategy
-from .module import LayerNorm, LayerNormMLP, RMSNorm
+from .module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 
 __all__ = ["TransformerLayer"]
 
@@ -39,6 +39,8 @@ class TransformerLayer(torch.nn.Module):
         drop_path_rate: The probability of dropping self-attention, and the MLP, for a whole
             sequence in training; in "thd", for a token.
         attn_input_format: "sbhd", "bshd" or "thd".
+        save_memory: Keep less for the backward pass, which repeats the activation and some casts.
+            No result changes.
         ub_*: See `initialize_ub`. They count only with `ub_tp_comm_overlap`.
         seq_length, micro_batch_size: Speed hints, with no effect.
     """
@@ -98,6 +100,7 @@ class TransformerLayer(torch.nn.Module):
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
         softmax_type: str = "vanilla",
+        save_memory: bool = False,
     ) -> None:
         super().__init__()
         check_choice("layer_type", layer_type, ("encoder", "decoder"))
@@ -203,6 +206,16 @@ class TransformerLayer(torch.nn.Module):
                 zero_centered_gamma=zero_centered_gamma,
                 device=device,
             )
+        if save_memory:
+            self._keep_less()
+
+    def _keep_less(self) -> None:
+        self.layernorm_mlp.recompute_activation = True
+        for module in self.modules():
+            if isinstance(module, (Linear, LayerNormLinear, LayerNormMLP)):
+                module.keep_fp8_weight_transpose_cache = False
+            elif isinstance(module, MultiheadAttention):
+                module.proj.save_original_input = True  # attention keeps its output anyway
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Give the group to a layer that was built with `tp_size` alone."""

@@ -27,8 +27,11 @@ class Activate(Stage):
     def output_width(self, width: int) -> int:
         return width // 2 if self.gated else width
 
+    def attributes(self) -> tuple[Any, ...]:
+        return self.kind, self.gated, self.alpha, self.limit, self.offset
+
     def plan(self, step: Step) -> None:
-        step.own = (self.kind, self.gated, self.alpha, self.limit, self.offset)
+        step.own = self.attributes()
 
     def forward(
         self, run: Run, step: Step, x: Operand, parameters: Sequence[Any]

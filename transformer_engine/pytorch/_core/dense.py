@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...common._formats import Cast, Scaling
+from ...common._formats import Cast
+from . import remade
+from .activation import Activate
 from .matmul import fp8_product, plain_product
 from .operand import AS_IS, Operand, Request, dequantize
 from .run import Run
@@ -28,6 +30,8 @@ class _Own(NamedTuple):
     saves_plain_input: bool
     fast: tuple[bool, ...] = ()
     passes_overflow_on: bool = False
+    late_input: remade.LateActivation | None = None
+    late_weight: remade.LateWeight | None = None
 
 
 def groups_of(step: Step) -> int:
@@ -68,7 +72,10 @@ class Dense(Stage):
     adds_skip: bool = False
     save_original_input: bool = False
     groups: int = 1  # of rows, each with a weight and scales of its own. See grouped.py
+    recasts_weight: bool = False  # in the backward pass, instead of keeping its transpose
+    repeats: Activate | None = None  # the stage before it, instead of keeping that one's output
 
+    _KEEPS_SCALES: ClassVar[bool] = True  # for late casts. See remade.py
     # The two products whose rows are tokens. See overlap.py
     _fp8_product, _plain_product = staticmethod(fp8_product), staticmethod(plain_product)
     # What else knows how quantized forms are kept. See rounded.py
@@ -83,6 +90,24 @@ class Dense(Stage):
         return self.features
 
     def plan(self, step: Step) -> None:
+        self._plan_casts(step)
+        own = step.own
+        if self.recasts_weight and self._KEEPS_SCALES and own.weight.columnwise:
+            late_weight = remade.LateWeight(own.weight, step.setting.caches_weights)
+            own = own._replace(
+                weight=own.weight._replace(columnwise=False), late_weight=late_weight
+            )
+        if self.repeats and self._KEEPS_SCALES and step.needs_dx and step.needs_grads[0]:
+            form = remade.for_later(step.x, rowwise=own.backward == "dequantized")
+            late_input = remade.LateActivation(
+                self.repeats, AS_IS if own.saves_plain_input else form
+            )
+            own = own._replace(late_input=late_input)
+            if own.fp8:
+                step.x = step.x._replace(plain=False, columnwise=False)
+        step.own = own
+
+    def _plan_casts(self, step: Step) -> None:
         setting, policy = step.setting, step.setting.policy
         needs_dw, needs_db = step.needs_grads
         bias_sum = step.grad_dtypes[1] if needs_db else None
@@ -107,9 +132,8 @@ class Dense(Stage):
 
         backward = policy.backward_override or "fp8"
         all_fp8 = backward == "fp8"
-        # A delayed scale may have changed by the backward pass, so that input is cast at once.
         keeps_plain = backward == "high_precision" or (
-            all_fp8 and self.save_original_input and not delayed
+            all_fp8 and self.save_original_input and (self._KEEPS_SCALES or not delayed)
         )
         x_columns = all_fp8 and needs_dw and not keeps_plain
         w_columns = all_fp8 and (step.needs_dx or setting.caches_weights)
@@ -124,17 +148,9 @@ class Dense(Stage):
             step.dy = dy._replace(column_sum=bias_sum or (torch.float32 if watched else None))
 
     def prepared_weights(self, run: Run, step: Step, parameters: Sequence[Any]) -> Operand:
-        """A weight that is FP8 already is used as it is, if it has the forms that are wanted."""
-        weight, want, fp8 = parameters[0], step.own.weight, step.own.fp8
-        held = getattr(weight, "_operand", None)
-        if held is not None and fp8 and held.data is not None:
-            scalings = {max(cast.scaling, Scaling.CURRENT) for cast in (held.cast, want.cast)}
-            same = len(scalings) == 1 and held.cast.format == want.cast.format
-            aligned = not any(size % want.alignment for size in held.shape)
-            if same and aligned and (scalings == {Scaling.CURRENT} or not want.columnwise):
-                used = Operand(held.shape, None, want.cast, held.data, held.scale_inv)
-                return run.with_transpose(used) if want.columnwise else used
-        return run.convert(as_dtype(weight, weight.dtype if fp8 else step.setting.dtype), want)
+        weight, own = parameters[0], step.own
+        dtype = weight.dtype if own.fp8 else step.setting.dtype
+        return remade.weight_forms(run, weight, own.weight, dtype)
 
     def forward(
         self, run: Run, step: Step, x: Operand, parameters: Sequence[Any]
@@ -150,9 +166,16 @@ class Dense(Stage):
 
         for_dw: Saved = (None, None)
         for_dx: Saved = (None, None)
-        if step.needs_grads[0]:
-            for_dw = (x.plain, None) if own.saves_plain_input else _kept(x, own)
-        if step.needs_dx:
+        if own.late_input:
+            for_dw = own.late_input.keep(run, step.x)
+        elif step.needs_grads[0] and not own.saves_plain_input:
+            for_dw = _kept(x, own)
+        elif step.needs_grads[0]:
+            casts_late = own.backward == "fp8" and self._KEEPS_SCALES
+            for_dw = (x.plain, remade.scale_for_later(run, step.x) if casts_late else None)
+        if own.late_weight:
+            for_dx = own.late_weight.keep(run, parameters[0], w)
+        elif step.needs_dx:
             plain_weight = parameters[0] if own.fp8 else w.plain
             for_dx = (plain_weight, None) if own.backward == "high_precision" else _kept(w, own)
         return run.convert(y, step.y), for_dw + for_dx
@@ -167,6 +190,8 @@ class Dense(Stage):
         del saved[-4:]
         if step.needs_dx:
             dx = run.convert(self._input_gradient(run, step, dy, *kept[2:]), step.dx)
+        if step.own.late_input:
+            kept[:2] = step.own.late_input.make(run, saved[-1], kept[1])
         if step.needs_grads[0] and run.postponed is not None:
             job = functools.partial(self._postponed, run.for_later(), step, dy, kept)
             run.postponed.append((step.parameters.start, job))
@@ -187,6 +212,8 @@ class Dense(Stage):
         own, dtype = step.own, step.setting.dtype
         dx = run.empty((*dy.shape[:-1], step.width), dtype)
         if own.backward == "fp8":
+            if own.late_weight:
+                w, scale = own.late_weight.make(run, w, scale)
             a, b = (dy.data, dy.scale_inv, dy.cast), (w, scale, own.weight.cast)
             return _marked(self._fp8_product(run, dx, a, b, own.fast[1]), dy, own)
         if own.backward == "dequantized":
@@ -200,7 +227,7 @@ class Dense(Stage):
         own, (x, scale) = step.own, saved[:2]
         if own.backward == "fp8":
             if own.saves_plain_input:
-                late = self._convert(run, x, step.x._replace(rowwise=False, columnwise=True))
+                late = self._convert(run.with_scale(scale), x, remade.for_later(step.x))
                 x, scale = late.data_t, late.scale_inv_t
             a, b = (dy.data_t, dy.scale_inv_t, dy.cast), (x, scale, step.x.cast)
             self._weight_product(run, out, a, b, own.fast[2], accumulate=accumulate)

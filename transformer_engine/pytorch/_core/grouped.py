@@ -31,6 +31,7 @@ class GroupedDense(Dense):
 
     biased: bool = False
     unchecked = ("m_splits", "out", "dgrad_out")
+    _KEEPS_SCALES = False
 
     def parameters(self, width: int) -> Shapes:
         groups = range(self.groups)

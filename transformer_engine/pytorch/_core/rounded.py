@@ -135,6 +135,7 @@ class RoundedDense(Dense):
     """
 
     _fp8_product = _weight_product = staticmethod(_product)  # type: ignore[assignment]
+    _KEEPS_SCALES = False
 
     def plan(self, step: Step) -> None:
         step.own = inner = replace(step)

@@ -44,6 +44,12 @@ class Run:
         later.postponed = later._workspace = None
         return later
 
+    def with_scale(self, scale: Tensor | None) -> Run:
+        """A copy whose slot 0 has this scale, and records no amax."""
+        again = copy.copy(self)
+        again.scales, again.amaxes = (scale,), (None,)
+        return again
+
     def sink(
         self, like: Tensor, shape: Sequence[int], request: Request, plain: Tensor | None = None
     ) -> tuple[Operand, tuple[Any, ...]]:

@@ -51,7 +51,7 @@ class ChainModule(StatelessModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._CHAIN_ATTRIBUTES or "_chain" not in self.__dict__:
             return super().__setattr__(name, value)
-        previous, self.__dict__[name] = self.__dict__[name], value
+        previous, self.__dict__[name] = getattr(self, name, None), value
         try:
             return self._build_chains()
         except Exception:

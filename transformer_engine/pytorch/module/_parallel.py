@@ -34,7 +34,12 @@ class ParallelModule(GemmModule):
 
     _CHAIN_ATTRIBUTES = frozenset(
         {"tp_group", "sequence_parallel", "parallel_mode", "return_bias", "save_original_input"}
-        | {"eps", "zero_centered_gamma", "return_layernorm_output"}
+        | {
+            "eps",
+            "zero_centered_gamma",
+            "return_layernorm_output",
+            "keep_fp8_weight_transpose_cache",
+        }
     )
     rng_tracker_name: str | None = None
     _has_checked_shards = False

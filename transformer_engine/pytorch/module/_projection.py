@@ -38,7 +38,7 @@ def _parts(split: Split, features: int) -> dict[str, int]:
 
 
 class Projection(ParallelModule):
-    save_original_input = False
+    save_original_input, keep_fp8_weight_transpose_cache = False, True
 
     def _set_projection(
         self,
@@ -85,7 +85,12 @@ class Projection(ParallelModule):
     def _product_stages(self) -> list[Stage]:
         reduction = self._communication("row", self.parallel_mode == "row")
         self._late_bias = bool(reduction) and self.use_bias and not self.return_bias
-        dense = Dense("", self.out_features, save_original_input=bool(self.save_original_input))
+        # Parts of a weight are joined in a copy, which is larger than its FP8 transpose.
+        recasts = not self.keep_fp8_weight_transpose_cache and len(self.weight_names) == 1
+        keeps_input = bool(self.save_original_input)
+        dense = Dense(
+            "", self.out_features, save_original_input=keeps_input, recasts_weight=recasts
+        )
         return [dense, *reduction, *([Bias("")] if self._late_bias else [])]
 
     def _joined(self, names: list[str]) -> Tensor:

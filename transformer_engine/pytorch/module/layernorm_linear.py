@@ -54,6 +54,7 @@ class LayerNormLinear(Projection, FusedNorm):
         delay_wgrad_compute: bool = False,
         symmetric_ar_type: str | None = None,
         name: str | None = None,
+        keep_fp8_weight_transpose_cache: bool = True,
     ) -> None:
         parallelism = (tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         super().__init__(name, *parallelism, fuse_wgrad_accumulation, delay_wgrad_compute)
@@ -61,6 +62,7 @@ class LayerNormLinear(Projection, FusedNorm):
         if self.tp_size > 1:  # a rank would normalize only its own features
             check_choice("parallel_mode", parallel_mode, (None, "column"))
         self.ub_name = ub_name
+        self.keep_fp8_weight_transpose_cache = keep_fp8_weight_transpose_cache
         options = (init_method, bias, return_bias, parallel_mode, parameters_split)
         specs = self._set_projection((in_features, out_features), *options)
         returns = (return_layernorm_output, return_layernorm_output_gathered)

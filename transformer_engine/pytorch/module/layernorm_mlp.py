@@ -29,12 +29,18 @@ class LayerNormMLP(ParallelModule, FusedNorm):
     swiglu, glu); or clamped_swiglu, whose `activation_params` are "limit", "alpha" and
     "glu_linear_offset". A gate doubles the rows of `fc1_weight`: the first half is activated.
     `set_parallel_mode` splits the hidden features over `tp_group`. `checkpoint` recomputes the
-    forward pass instead of keeping its results. `seq_length` and `micro_batch_size` are speed
-    hints, and have no effect. The other options are those of `LayerNormLinear`.
+    forward pass instead of keeping its results, and `recompute_activation` only the activation.
+    `seq_length` and `micro_batch_size` are speed hints, and have no effect. The other options are
+    those of `LayerNormLinear`.
     """
 
     _GEMMS = 2
-    _CHAIN_ATTRIBUTES = ParallelModule._CHAIN_ATTRIBUTES | {"activation", "activation_params"}
+    _CHAIN_ATTRIBUTES = ParallelModule._CHAIN_ATTRIBUTES | {
+        "activation",
+        "activation_params",
+        "recompute_activation",
+    }
+    keep_fp8_weight_transpose_cache, recompute_activation = True, False
     fc1_weight: Tensor
     fc1_bias: Tensor
     fc2_weight: Tensor
@@ -74,6 +80,8 @@ class LayerNormMLP(ParallelModule, FusedNorm):
         delay_wgrad_compute: bool = False,
         symmetric_ar_type: str | None = None,
         checkpoint: bool = False,
+        keep_fp8_weight_transpose_cache: bool = True,
+        recompute_activation: bool = False,
     ) -> None:
         parallelism = (tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         super().__init__(name, *parallelism, fuse_wgrad_accumulation, delay_wgrad_compute)
@@ -87,6 +95,8 @@ class LayerNormMLP(ParallelModule, FusedNorm):
         )
         self.activation, self.activation_params = activation, activation_params
         self.set_parallel_mode, self.checkpoint = set_parallel_mode, checkpoint
+        self.keep_fp8_weight_transpose_cache = keep_fp8_weight_transpose_cache
+        self.recompute_activation = recompute_activation
         ranks = self.tp_size if set_parallel_mode else 1
         self.size_per_partition = divide("ffn_hidden_size", int(ffn_hidden_size), "tp_size", ranks)
         gated = activation_stage(activation, activation_params).gated
@@ -106,7 +116,10 @@ class LayerNormMLP(ParallelModule, FusedNorm):
 
     def _build_chains(self) -> None:
         activation = activation_stage(self.activation, self.activation_params)
-        fc1, fc2 = Dense("fc1_", self._fc1_features), Dense("fc2_", self.hidden_size, 1)
+        recasts = not self.keep_fp8_weight_transpose_cache
+        repeats = activation if self.recompute_activation else None
+        fc1 = Dense("fc1_", self._fc1_features, recasts_weight=recasts)
+        fc2 = Dense("fc2_", self.hidden_size, 1, recasts_weight=recasts, repeats=repeats)
         norm = self._norm_stages(self._communication("column", self.set_parallel_mode))
         reduction = self._communication("row", self.set_parallel_mode)
         self._late_bias = bool(reduction) and self.use_bias and not self.return_bias

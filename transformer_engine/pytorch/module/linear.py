@@ -22,8 +22,9 @@ class Linear(Projection):
     ("column") or inputs ("row") over `tp_group`; with `sequence_parallel`, dimension 0 is split
     wherever features are not. `fuse_wgrad_accumulation` adds the weight's gradient to
     `weight.main_grad`. `save_original_input` keeps the input, not an FP8 copy, for the backward
-    pass. `delay_wgrad_compute` leaves the weight's gradient to `backward_dw`. See `initialize_ub`
-    for the `ub_*` options. `symmetric_ar_type` is a speed hint, and has no effect.
+    pass. Without `keep_fp8_weight_transpose_cache`, that pass casts the weight again.
+    `delay_wgrad_compute` leaves the weight's gradient to `backward_dw`. See `initialize_ub` for the
+    `ub_*` options. `symmetric_ar_type` is a speed hint, and has no effect.
     """
 
     def __init__(
@@ -53,12 +54,14 @@ class Linear(Projection):
         symmetric_ar_type: str | None = None,
         save_original_input: bool = False,
         name: str | None = None,
+        keep_fp8_weight_transpose_cache: bool = True,
     ) -> None:
         parallelism = (tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         super().__init__(name, *parallelism, fuse_wgrad_accumulation, delay_wgrad_compute)
         self._overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_wgrad)
         self.rng_tracker_name, self.ub_name = rng_tracker_name, ub_name
         self.save_original_input = save_original_input
+        self.keep_fp8_weight_transpose_cache = keep_fp8_weight_transpose_cache
         options = (init_method, bias, return_bias, parallel_mode, parameters_split)
         specs = self._set_projection((in_features, out_features), *options)
         self._finish(specs, params_dtype, device)
