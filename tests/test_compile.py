@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
-from training import MODES, assert_same_run, batch, small_model, train, under
+from training import MODES, assert_same_run, batch, scales_of, small_model, train, under
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling
@@ -126,15 +126,23 @@ def test_a_graph_break_keeps_fp8_on(device, mode):
 
 def test_autocasts_and_checkpoints_in_one_graph(device):
     def run(wrap):
-        model = small_model(device)
+        model = small_model(device)[::2]
 
         def forward(x):
             with under("delayed"):
-                first = checkpoint(model, x, use_reentrant=False)
-            with under("delayed"):
-                return first + model(x)
+                x = model(x)
+            for _ in range(2):  # each with scales of its own
+                with under("delayed"):
+                    x = checkpoint(model, x, use_reentrant=False)
+            return x
 
-        return train(model, wrap(forward))
+        call, trace = wrap(forward), []
+        for step in (0, 2):  # two microbatches in flight
+            inputs = [batch(step, device), batch(step + 1, device)]
+            outputs = [call(x) for x in inputs]
+            sum(outputs).square().sum().backward()
+            trace += [*outputs, *(x.grad for x in inputs), *scales_of(model)]
+        return trace
 
     compiled = run(lambda forward: torch.compile(forward, fullgraph=True, backend="aot_eager"))
     assert_same_run(compiled, run(lambda forward: forward))

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ...common._policy import BY_KEY
 from .._backend.library import LIBRARY
@@ -84,7 +86,7 @@ def backward_scales(anchor: Tensor, handle: Tensor, slots: int) -> Tensor:
 def record_amaxes(anchor: Tensor, handle: Tensor, amaxes: Tensor, forward: bool) -> None:
     scaler = _scaler(handle)
     state = scaler.recording if forward else scaler.state
-    if state is None:
+    if state is None or (forward and region.in_backward()):  # a recomputation
         return
     latest = (state.forward if forward else state.backward).amax_history.data[0]
     torch.maximum(latest, amaxes, out=latest)
@@ -101,6 +103,17 @@ def finish_forward(anchor: Tensor) -> None:
 
 def end_autocast() -> None:
     _ops.finish_forward(ORDER)
+
+
+def _never_recompute(op: Any) -> None:
+    """Have a checkpoint inside the graph save the result of the call that was just traced.
+
+    The compiler orders a recomputation as it likes, so the log could not tell which call's scales
+    are wanted. It would also save `ORDER`, which the next microbatch writes to.
+    """
+    if (mode := get_proxy_mode()) is not None:
+        node = next(node for node in reversed(mode.tracer.graph.nodes) if node.target is op)
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 class TracedTracker:
@@ -123,7 +136,9 @@ class TracedTracker:
 
     def forward_slots(self, x: Tensor) -> Slots:
         slots = FORWARD_SLOTS * self._gemms
-        return self._slots(_ops.forward_scales(x, self._handle, slots, *self._call, self._order))
+        scales = _ops.forward_scales(x, self._handle, slots, *self._call, self._order)
+        _never_recompute(_ops.forward_scales.default)
+        return self._slots(scales)
 
     def after_forward(self, y: Tensor) -> None:
         anchor = y if self._order is None else self._order
