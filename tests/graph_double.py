@@ -9,12 +9,15 @@ On a GPU that does nothing. On the CPU it puts in a double that is as strict as 
 - A replay runs the recorded ATen ops and kernels on the recorded addresses, and nothing else.
 - A graph keeps no outside tensor alive. Its replay raises if one has been freed.
 - Memory that is freed during a capture is used again by later captures of the same pool.
+- PyTorch's matrix products use a workspace of their stream, which dies with any of its graphs.
 """
 
 import collections
 import contextlib
+import functools
 import itertools
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -33,11 +36,12 @@ from transformer_engine.pytorch.attention import _sequences
 aten = torch.ops.aten
 _HOST_READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
-_IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _pools, _handles = {}, itertools.count(1)
 _recorder = None
+_streams = []  # the side streams that are entered
 replays = collections.Counter()  # "all" counts every replay of the double
 
 
@@ -99,7 +103,8 @@ class _Recorder(TorchDispatchMode):
         if op.namespace == "transformer_engine":  # Python, which a replay skips
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
-        if op.has_kernel_for_dispatch_key(_IMPLICIT):  # whole under inference mode
+        has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+        if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):  # in inference mode
             with self:
                 return op.decompose(*args, **kwargs)
         masked = op is aten.index.Tensor and any(
@@ -109,6 +114,8 @@ class _Recorder(TorchDispatchMode):
             _refuse_to_read()
         if op is aten.lift_fresh.default:  # a Python number, which becomes part of the graph
             self.graph._constants.append(args[0])
+        if op.overloadpacket in _PRODUCTS and _streams:
+            self.graph._workspace = _streams[-1].workspace
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         operands = _mapped(self.address_of, (args, kwargs))
@@ -141,11 +148,33 @@ class _Recorder(TorchDispatchMode):
             block.fill(255)  # NaN, in every format
 
 
+class _Stream:
+    def __init__(self):
+        self.workspace = SimpleNamespace(freed=False)
+
+
+@contextlib.contextmanager
+def _side_stream(device):
+    _streams.append(_Stream())
+    try:
+        yield
+    finally:
+        _streams.pop()
+
+
 class Graph:
+    _stream = _workspace = None
+
     def __init__(self):
         self.reset()
 
+    def __del__(self):
+        self.reset()
+
     def reset(self):
+        if self._stream is not None:
+            self._stream.workspace.freed = True
+            self._stream.workspace, self._stream = SimpleNamespace(freed=False), None
         self._nodes, self._outside, self._constants, self._pool = None, [], [], None
 
     def register_generator_state(self, generator):
@@ -154,7 +183,7 @@ class Graph:
     def replay(self):
         if self._nodes is None:
             raise RuntimeError("Called replay without a preceding successful capture.")
-        if any(storage.expired() for storage in self._outside):
+        if any(s.expired() for s in self._outside) or (self._workspace and self._workspace.freed):
             raise RuntimeError("The graph uses memory that has been freed.")
         replays["all"] += 1
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -169,6 +198,7 @@ def _capture(graph, pool=None, stream=None):
     global _recorder
     assert _recorder is None, "captures cannot be nested"
     graph._nodes, graph._pool = [], _pools.setdefault(pool or _new_handle(), _Pool())
+    graph._stream = _streams[-1] if _streams else None
     _recorder = recorder = _Recorder(graph)
     try:
         with recorder:
@@ -211,7 +241,7 @@ def _patches():
         "is_current_stream_capturing": _is_capturing,
     }
     yield mock.patch.multiple(torch.cuda, **cuda)
-    yield mock.patch.multiple(gpu, has_graphs=lambda d: d.type == "cpu", side_stream=nothing)
+    yield mock.patch.multiple(gpu, has_graphs=lambda d: d.type == "cpu", side_stream=_side_stream)
     for module, names in ((reference, ALL_OPS), (moe_ops.reference, moe_ops._SCHEMAS)):
         kernels = {n: _as_one_launch(getattr(module, n)) for n in names if hasattr(module, n)}
         yield mock.patch.multiple(module, **kernels)

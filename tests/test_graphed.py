@@ -170,6 +170,102 @@ def test_microbatches_with_cached_weights(device, mode, kind, replays):
     assert len(replays) == 5 * (5 if "post" in kind else 2)
 
 
+def test_postponed_gradients_of_a_split_weight_accumulate(device):
+    def run(wrap):
+        torch.manual_seed(5)
+        options = {"delay_wgrad_compute": True, "parameters_split": ("a", "b")}
+        layer = wrap(te.Linear(32, 32, device=device, **options), device)
+        for step in range(2):
+            under("delayed")(layer)(batch(step, device)).square().sum().backward()
+            layer.backward_dw()
+        return [p.grad for p in layer.parameters()]
+
+    both(run)
+
+
+def test_postponed_gradients_never_give_overwritten_results(device):
+    x, options = batch(0, device), {"device": device, "delay_wgrad_compute": True}
+    layers = (te.Linear(32, 32, **options), te.Linear(32, 32, **options))
+    a, b = graphed(layers, device, sample=((x,), (x,)), retain_graph_in_backward=True)
+    y = b(a(x)).sum()
+    y.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="backward_dw"):
+        y.backward(retain_graph=True)
+    for _ in range(2):
+        a.backward_dw()
+        b.backward_dw()
+        y.backward(retain_graph=True)
+
+    layers = (te.Linear(32, 32, **options), te.Linear(32, 32, **options))
+    a, b = graphed(layers, device, sample=((x,), (x,)))
+    y = a(x)
+    b(y.detach().requires_grad_()).sum().backward()
+    b.backward_dw()  # which was captured after a's backward pass had freed its memory
+    with pytest.raises(RuntimeError, match="overwritten"):
+        y.sum().backward()
+
+
+def test_a_partial_graph_leaves_the_other_postponed_gradients_alone(device):
+    class Partial(Block):
+        def forward(self, x):
+            return x.sin()
+
+    block, x = Partial(device, delay_wgrad_compute=True), batch(0, device)
+    (call,) = graphed((block,), device, _order=[1, -1], sample=[(x,)])
+    block.first(call(x)).sum().backward()
+    call.backward_dw()
+    assert block.first.weight.grad is None
+    block.first.backward_dw()
+    assert block.first.weight.grad.any()
+
+
+def test_a_step_between_the_two_passes_is_an_error_as_in_eager_mode(device):
+    layer = graphed(te.Linear(32, 32, device=device), device, "plain")
+    y = layer(batch(0, device))
+    with torch.no_grad():
+        layer.weight += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_buffer_that_each_call_replaces_is_refused(device):
+    class Averaging(torch.nn.Module):
+        def forward(self, x):
+            self.mean = 0.9 * self.mean + x.detach().mean()
+            return x - self.mean
+
+    model = Averaging()
+    model.register_buffer("mean", mean := torch.ones((), device=device))
+    with pytest.raises(RuntimeError, match=r"Averaging\.mean"):
+        graphed(model, device)
+    assert model.mean is mean and mean == 1
+
+
+def test_a_reset_leaves_the_other_graphs_their_blas_workspace(device):
+    def run(wrap):
+        torch.manual_seed(6)
+        layers, x = tuple(torch.nn.Linear(32, 32, device=device) for _ in "ab"), batch(7, device)
+        if wrap is graphed:
+            graphed(layers, device, "plain", sample=((x,), (x,)))
+            layers[0].reset()
+        return train(layers[1], layers[1])
+
+    both(run)
+
+
+@pytest.mark.skipif(not hasattr(torch._C, "_override_stale_capture_stream"), reason="old PyTorch")
+def test_a_capture_while_an_eager_loss_is_alive(device):
+    def run(wrap):
+        model = small_model(device)
+        loss = model(batch(0, device)).sum()  # it ties the parameters' nodes to this stream
+        return [*train(model, under("delayed")(wrap(model, device)), range(1)), loss]
+
+    both(run)
+    seen, overrides = [], torch._C._override_stale_capture_stream
+    graphed(lambda x: seen.append(overrides()) or x * 2, device)
+    assert seen[-1] and not overrides()
+
+
 def test_uncached_weights_follow_every_update(device):
     def run(graphs):
         model = Block(device)
@@ -221,6 +317,16 @@ def test_an_interleaved_pipeline(device, reuse, postponed, replays):
 
     assert_same_run(run(True), run(False))
     assert len(replays) == 2 * 9 * (2 + postponed)
+
+
+def test_a_pipeline_may_pass_one_mask_for_all_sequences(device):
+    x = batch(0, device)
+    mask, options = x > 0, {"sample": [(x, x > 0)], "_order": [1, -1]}
+    (call,) = graphed((lambda x, mask: x * mask,), device, **options)
+    assert torch.equal(call(x, mask[:1]), x * mask[:1])
+    for args in ((x, mask[0]), (x, mask[:2]), (x[:1], mask)):
+        with pytest.raises(ValueError, match="was captured with"):
+            call(*args)
 
 
 def test_reused_buffers_are_fewer(device):

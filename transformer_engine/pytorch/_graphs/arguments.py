@@ -36,10 +36,14 @@ def _equal(given: Any, sample: Any) -> bool:
 
 
 class Arguments:
-    """The form of a sample call. It keeps none of the tensors that vary."""
+    """The form of a sample call. It keeps none of the tensors that vary.
 
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.names = list(kwargs)
+    If `expands_masks`, a boolean tensor may have sizes of 1 where the sample's has more. Megatron
+    samples a mask for each sequence, and may then pass one for them all.
+    """
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], expands_masks: bool) -> None:
+        self.names, self._expands_masks = list(kwargs), expands_masks
         paths, self._spec = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
         self._labels = [("args", "kwargs")[p[0].idx] + pytree.keystr(p[1:]) for p, _ in paths]  # type: ignore[attr-defined]
         leaves = [leaf for _, leaf in paths]
@@ -76,11 +80,18 @@ class Arguments:
                 raise self._mismatch(place, leaves[place])
         for place, (kind, differentiated) in zip(self._places, self.kinds):
             leaf = leaves[place]
-            if not isinstance(leaf, Tensor) or kind_of(leaf) != kind:
+            if not isinstance(leaf, Tensor) or not self._fits(leaf, kind):
                 raise self._mismatch(place, leaf)
             if leaf.requires_grad and not differentiated and torch.is_grad_enabled():
                 raise self._mismatch(place, leaf)
         return [leaves[place] for place in self._places]
+
+    def _fits(self, tensor: Tensor, kind: tuple[Any, ...]) -> bool:
+        found = kind_of(tensor)
+        if found == kind or not self._expands_masks or tensor.dtype != torch.bool:
+            return found == kind
+        sizes = all(size in (1, wanted) for size, wanted in zip(found[0], kind[0]))
+        return sizes and len(found[0]) == len(kind[0]) and found[1:] == kind[1:]
 
     def _mismatch(self, place: int, leaf: Any) -> ValueError:
         return ValueError(

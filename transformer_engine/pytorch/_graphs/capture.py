@@ -33,15 +33,16 @@ def capture(
         untouched.protect_globals(device)
         if before is not None:
             before()
-        _first_round(recordings, schedule, Session(untouched, {}, None, True))
+        _first_round(recordings, schedule, Session(untouched, {}, None, True, []))
         # Watching for a function's modules keeps operations from fusing, so that round is extra.
         has_function = any(recording.target.module is None for recording in recordings)
         for _ in range(max(rounds, 1) - 1 + has_function):
-            _run(recordings, schedule, Session(untouched, {}, None, False))
+            _run(recordings, schedule, Session(untouched, {}, None, False, []))
         if after is not None:
             after()
         untouched.end_warm_up()
-        _run(recordings, schedule, Session(untouched, {}, pool, False))
+        with untouched.refusing_new_buffers():
+            _run(recordings, schedule, Session(untouched, {}, pool, False, []))
 
 
 def _run(recordings: Sequence[Recording], schedule: Schedule, session: Session) -> None:

@@ -112,7 +112,8 @@ class Graphed:
 
     def backward_dw(self) -> None:
         """Call `backward_dw` of the modules inside that have `delay_wgrad_compute`."""
-        if self._recording is not None and self._recording.late:
+        # A framework's graph may cover only part of its module.
+        if self._recording is not None and (self._recording.late or self._target.ordered):
             modules = [late.module for late in self._recording.late]
         else:
             inside: Any = () if self._target.module is None else self._target.module.modules()

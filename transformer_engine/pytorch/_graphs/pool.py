@@ -1,7 +1,8 @@
 """Which replays may overwrite which.
 
 Graphs that share a pool reuse each other's freed memory. So what a forward pass keeps for its
-backward pass is safe only from the graphs that were captured between the two.
+backward pass is safe only from the graphs that were captured between the two. The same goes for
+what a backward pass keeps for postponed weight gradients.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 import itertools
 import weakref
 from typing import Any, NamedTuple
+
+Span = tuple[int, float]  # the graphs whose places lie strictly between these
 
 _places = itertools.count()
 _pools: weakref.WeakValueDictionary[Any, Pool] = weakref.WeakValueDictionary()
@@ -24,13 +27,16 @@ def next_place() -> int:
 
 
 class Claim:
-    """A replayed forward pass whose memory is still needed."""
+    """A replayed pass whose memory is still needed."""
 
-    def __init__(self, start: int, end: float) -> None:
-        self.start, self.end = start, end
+    def __init__(self, span: Span) -> None:
+        self.span = span
         self.waiting = 1  # for this many replays: the backward pass, then postponed gradients
         self.spent = False  # its backward pass has run
         self.overwritten = False
+
+    def survives(self, graph: Graph) -> bool:
+        return self.span[0] < graph.place < self.span[1]
 
 
 class Pool:
@@ -39,11 +45,11 @@ class Pool:
         self.claims: weakref.WeakSet[Claim] = weakref.WeakSet()
 
     def is_free_for(self, graph: Graph) -> bool:
-        return all(c.start < graph.place < c.end or not c.waiting for c in self.claims)
+        return all(claim.survives(graph) or not claim.waiting for claim in self.claims)
 
     def note_replay(self, graph: Graph, own: Claim | None) -> None:
         for claim in list(self.claims):
-            if claim is not own and not claim.start < graph.place < claim.end:
+            if claim is not own and not claim.survives(graph):
                 claim.overwritten = True
                 self.claims.discard(claim)
 

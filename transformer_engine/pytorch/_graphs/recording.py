@@ -36,10 +36,13 @@ class Session(NamedTuple):
     spare: dict[Any, list[Tensor]]  # buffers that earlier passes have finished with
     pool: Pool | None  # None in warm-up
     first: bool  # what to pass as is_first_microbatch
+    # PyTorch frees a stream's BLAS workspace with any graph of that stream, so all live together.
+    graphs: list[Any]
 
     @contextlib.contextmanager
     def launching(self) -> Iterator[Any]:
         with gpu.capturing(self.pool.handle) if self.pool else contextlib.nullcontext() as graph:
+            self.graphs.append(graph)
             yield Graph(graph, next_place())
 
 
@@ -80,7 +83,7 @@ class Recording:
         self.target, self.options, self.device = target, options, device
         self.takes_first = target.takes_first(args, kwargs)
         kwargs = {name: value for name, value in kwargs.items() if name != FIRST}
-        self.arguments = Arguments(args, kwargs)
+        self.arguments = Arguments(args, kwargs, target.ordered)
         self.samples = self.arguments.tensors_of(args, kwargs)
         module = target.module
         self.differentiable = torch.is_grad_enabled() and (module is None or module.training)
@@ -228,6 +231,7 @@ class Recording:
             for buffer in (*self.inputs, *self.output_grads):
                 session.spare.setdefault(kind_of(buffer), []).append(buffer)
         if session.pool:
+            self._siblings = session.graphs
             self._settle(session.pool)
 
     def _late(self, session: Session, module: Any, tensors: Any, jobs: Any) -> Late:
@@ -240,9 +244,10 @@ class Recording:
         self.addresses = Addresses(self.modules)
         self.modes = [module.training for module in self.modules]
         self.torch_autocast = torch_autocast_of(self.device)
-        last = next_place() if self.late else (self.backward_graph or self.forward_graph).place
+        backward = (self.backward_graph or self.forward_graph).place
         lasts = self.options.retains_graph and not self.options.reuses_buffers
-        self.end = math.inf if lasts else last
+        self.span = (self.forward_graph.place, math.inf if lasts else backward)
+        self.late_span = (backward, next_place())
         if self.options.reuses_buffers:  # each replay's results are copied at once
             self.outputs = [gpu.borrowed(output) for output in self.outputs]
             if self.backward_graph:

@@ -34,7 +34,7 @@ class Replay:
         recording.addresses.check()
         differentiated = recording.backward_graph is not None and torch.is_grad_enabled()
         if differentiated:
-            self._claim = Claim(recording.forward_graph.place, recording.end)
+            self._claim = Claim(recording.span)
         self._region = frame.region
         with recording.scaling.forward(frame, differentiated) as self._states:
             outputs = _Replayed.apply(self, *tensors, *recording.parameters)
@@ -56,6 +56,7 @@ class Replay:
         self._launch(recording.forward_graph, self._lane)
         if self._claim is not None:
             recording.pool.claims.add(self._claim)
+        self._versions = [parameter._version for parameter in recording.parameters]
         for index in recording.written:
             tensors[index].copy_(recording.inputs[index])
         return [output.clone() for output in recording.outputs], recording.differentiated
@@ -63,11 +64,7 @@ class Replay:
     def backward(self, output_grads: Sequence[Tensor]) -> list[Tensor | None]:
         recording, claim = self._recording, self._checked_claim()
         assert recording.backward_graph is not None
-        if claim.spent and not recording.options.retains_graph:
-            raise RuntimeError(
-                "A graph's backward pass is running a second time, but the first overwrote what "
-                "it needs. Give make_graphed_callables retain_graph_in_backward=True."
-            )
+        self._check_backward(claim)
         needed = (grad for grad, has in zip(output_grads, recording.differentiated) if has)
         for buffer, grad in zip(recording.output_grads, needed):
             buffer.copy_(grad)
@@ -77,8 +74,26 @@ class Replay:
         _mark(recording.marked)
         claim.waiting, claim.spent = len(recording.late), True
         for late in recording.late:
+            claim.span = recording.late_span
             self._postpone(late)
         return self._handed_over(recording.grads)
+
+    def _check_backward(self, claim: Claim) -> None:
+        if claim.spent and not self._recording.options.retains_graph:
+            raise RuntimeError(
+                "A graph's backward pass is running a second time, but the first overwrote what "
+                "it needs. Give make_graphed_callables retain_graph_in_backward=True."
+            )
+        if claim.spent and claim.waiting:
+            raise RuntimeError(
+                "A graph's backward pass is running a second time, and would overwrite what the "
+                "first left for its weight gradients. Call backward_dw in between."
+            )
+        if [parameter._version for parameter in self._recording.parameters] != self._versions:
+            raise RuntimeError(
+                "A graphed callable's parameter has been modified by an inplace operation since "
+                "the forward pass. Call backward before the optimizer's step."
+            )
 
     def _handed_over(self, grads: Sequence[Any]) -> list[Tensor | None]:
         """Autograd copies or adds a tensor that someone else holds, so `.grad` is never ours."""
@@ -100,11 +115,18 @@ class Replay:
 
         def job(index: int) -> Sequence[Any]:
             if index == 0:
-                self._checked_claim().waiting -= 1
+                claim = self._checked_claim()
+                claim.waiting -= 1
+                if not claim.waiting:
+                    claim.span = self._recording.span
                 self._clear_main_grads([late.module])
                 self._launch(late.graph, (None, None))
                 _mark(late.marked)
-            return late.grads[index][1]
+            place, grads = late.grads[index]
+            # The parts of a joined weight get views, which autograd would keep as their `.grad`.
+            if self._recording.options.clones_grads or not late.tensors[place].is_leaf:
+                return [None if grad is None else grad.clone() for grad in grads]
+            return grads
 
         jobs = [(place, functools.partial(job, i)) for i, (place, _) in enumerate(late.grads)]
         late.module._backlog.passes.append((late.tensors, jobs))

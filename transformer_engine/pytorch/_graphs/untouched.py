@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Untouched(contextlib.ExitStack):
         self._seen: dict[int, Any] = {}
         self._main_grads = self.enter_context(contextlib.ExitStack())
         self._scratch: dict[Any, Tensor] = {}
+        self._buffers: dict[tuple[Any, str], Any] = {}  # by module and name, as they were at first
 
     def protect_globals(self, device: torch.device) -> None:
         """Random streams and delayed scales. Modules that run get scales that are the graph's."""
@@ -37,6 +38,7 @@ class Untouched(contextlib.ExitStack):
         if not self._is_new(module):
             return
         self.protect_leaves(module.parameters(recurse=False))
+        self._buffers |= {(module, name): buffer for name, buffer in module._buffers.items()}
         for buffer in filter(self._is_new, module.buffers(recurse=False)):
             self.callback(buffer.data.copy_, buffer.detach().clone())
         if hasattr(module, "_cached_weights"):
@@ -61,6 +63,20 @@ class Untouched(contextlib.ExitStack):
         """A capture changes no values, and needs each `main_grad` at its real address."""
         self._main_grads.close()
         self._scratch.clear()
+
+    @contextlib.contextmanager
+    def refusing_new_buffers(self) -> Iterator[None]:
+        """Around the capture. Warm-up may fill a cache, but a replay would not assign again."""
+        held = {(module, name): module._buffers.get(name) for module, name in self._buffers}
+        yield
+        replaced = [(m, name) for (m, name), was in held.items() if m._buffers.get(name) is not was]
+        for module, name in replaced:
+            module._buffers[name] = self._buffers[module, name]
+        if replaced:
+            raise RuntimeError(
+                f"Each call assigns a new tensor to the buffer {type(module).__name__}.{name}, "
+                "which a graph cannot do. Update it in place."
+            )
 
     def _scratch_like(self, tensor: Tensor) -> Tensor:
         kind = (tensor.shape, tensor.dtype, tensor.device)
