@@ -14,11 +14,13 @@ import graph_double
 import pytest
 import torch
 import torch.utils.checkpoint
+from stream_double import streams_on
 from training import RECIPES, error, scales_of
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
 from transformer_engine.pytorch import ops
+from transformer_engine.pytorch._offload import block
 
 STEPS = 3
 
@@ -110,6 +112,7 @@ class Features(NamedTuple):
     resumes: str | None = None
     graphed: bool = False
     saves_memory: bool = False
+    offloads: bool = False
 
 
 def for_a_graph(problem, features):
@@ -154,8 +157,8 @@ def draw(seed):
         return for_a_graph(problem, features._replace(checkpoint=sometimes(CHECKPOINTS, 0.2)))
     if features.compiled:  # each new shape takes seconds, and compiled code caches no weights
         problem = problem._replace(tokens=problem.tokens[:1] * STEPS)
-        features = features._replace(caches_weights=False)
-    return problem, features
+        return problem, features._replace(caches_weights=False)
+    return problem, features._replace(offloads=generator.random() < 0.15)
 
 
 class Trainer:
@@ -163,6 +166,7 @@ class Trainer:
         self.problem, self.features, self.device = problem, features, device
         self.recipe = ALL_RECIPES[problem.recipe]
         self.mixes_dtypes = problem.autocast and problem.dtype != torch.float32
+        self.offload, self.commit = te.get_cpu_offload_context(features.offloads, 1, problem.calls)
         self.use(self.build(seed=1))
 
     def build(self, seed):
@@ -222,10 +226,12 @@ class Trainer:
         checkpoint = CHECKPOINTS.get(self.features.checkpoint)
         with self.dtypes(), te.autocast(enabled=self.recipe is not None, recipe=self.recipe):
             for _ in range(self.problem.calls):
-                if checkpoint is None or not torch.is_grad_enabled():
-                    x = self.layer(x, first)
-                else:
-                    x = checkpoint(self.layer, x, first, use_reentrant=self.features.reentrant)
+                with self.offload:
+                    if checkpoint is None or not torch.is_grad_enabled():
+                        x = self.layer(x, first)
+                    else:
+                        x = checkpoint(self.layer, x, first, use_reentrant=self.features.reentrant)
+                x = self.commit(x)
         return x
 
     def values(self, seed, shape, dtype):
@@ -273,14 +279,16 @@ def same(a, b):
 
 
 @pytest.mark.parametrize("seed", range(int(os.getenv("MIXES", "60"))))
-def test_a_mix_of_features_equals_the_plain_run(device, seed):
+def test_a_mix_of_features_equals_the_plain_run(device, seed, monkeypatch):
     problem, features = draw(seed)
     print(problem, features, sep="\n")
     # A cached weight keeps the delayed scale of the first microbatch, so that is no plain run.
     plain = Features(caches_weights=features.caches_weights and problem.recipe in DELAYED)
     wanted = list(Trainer(problem, plain, device).run())
     replays = graph_double.replays["all"]
-    with graph_double.graphs_on(device) if features.graphed else contextlib.nullcontext():
+    monkeypatch.setattr(block, "LEAST_BYTES", 64)
+    double = graph_double.graphs_on if features.graphed else streams_on
+    with double(device) if features.graphed or features.offloads else contextlib.nullcontext():
         found = list(Trainer(problem, features, device).run())
     if device == "cpu" and features.graphed and not features.checkpoint:  # under which it is eager
         assert graph_double.replays["all"] > replays

@@ -1,6 +1,5 @@
 """What training frameworks use beside the modules, on one rank."""
 
-import contextlib
 import copy
 
 import pytest
@@ -172,30 +171,3 @@ def test_quantized_weights(device, mode):
     cast = model.bfloat16()[2].weight
     assert isinstance(cast, te.QuantizedTensor) and cast.dtype == torch.bfloat16
     assert error(cast.detach().dequantize(), before - 1) < 0.07
-
-
-def test_offloading_changes_no_result(device, monkeypatch):
-    monkeypatch.setattr(te.cpu_offload, "_LEAST_VALUES", 64)
-    packed, pack = [], te.cpu_offload._pack
-    monkeypatch.setattr(te.cpu_offload, "_pack", lambda x: packed.append(pack(x)) or packed[-1])
-
-    def run(context, commit):
-        model, saves = small_model(device), []
-
-        @under("delayed")
-        def forward(x):
-            for layer in model:
-                with context:
-                    x = layer(x)
-                x = commit(x)
-                saves.append(bool(packed))
-                moved = any(isinstance(p, tuple) and p.values.is_pinned() for p in packed)
-                assert moved == (saves[-1] and device == "cuda")
-                packed.clear()
-            return x
-
-        return train(model, forward), saves
-
-    got, saves = run(*te.get_cpu_offload_context(True, 2, 3))
-    assert_same_run(got, run(contextlib.nullcontext(), lambda x: x)[0])
-    assert saves == [True, True, False] * 3
