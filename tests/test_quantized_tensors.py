@@ -16,7 +16,10 @@ from training import error
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
 from transformer_engine.pytorch import tensor as tt
-from transformer_engine.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
+from transformer_engine.pytorch.attention.rope import (
+    apply_fused_qkv_rotary_pos_emb,
+    apply_rotary_pos_emb,
+)
 
 
 class Int8Storage(te.QuantizedTensorStorage):
@@ -414,6 +417,15 @@ def _rotated(x):
     return apply_fused_qkv_rotary_pos_emb(x.view(4, 1, 2, 48), angles, angles, [16] * 3)[0]
 
 
+def _rotated_alone(x):
+    return apply_rotary_pos_emb(x.view(4, 1, 2, 48), te.RotaryPositionEmbedding(16)(4).to(x.device))
+
+
+def _rotated_by(x):
+    angles = x.detach()[2:].view(4, 1, 1, 48)
+    return apply_rotary_pos_emb(x.view(4, 1, 2, 48), angles)
+
+
 def _loss(x):
     return te.parallel_cross_entropy(x.view(2, 2, 96), x.new_ones((2, 2), dtype=torch.long))
 
@@ -422,12 +434,46 @@ def _attended(x):
     return te.DotProductAttention(2, 16)(*x.view(4, 1, 2, 48).chunk(3, -1))
 
 
-@pytest.mark.parametrize("function", [_rotated, _loss, _attended])
-def test_functions_take_quantized_views_and_gradients(any_backend, function):
-    quantizer = QUANTIZERS["current"](any_backend)
+@pytest.mark.parametrize("kind", ["current", "mx"])
+@pytest.mark.parametrize("function", [_rotated, _rotated_alone, _rotated_by, _loss, _attended])
+def test_functions_take_quantized_views_and_gradients(any_backend, function, kind):
+    quantizer = QUANTIZERS[kind](any_backend)
     x = torch.randn(4, 96, device=any_backend, requires_grad=True)
     got, want = function(quantizer(x)), function(quantizer(x).dequantize())
     grad = quantizer(torch.randn_like(want))
     assert torch.equal(got, want)
     (dx,), (wanted,) = torch.autograd.grad(got, x, grad), torch.autograd.grad(want, x, grad + 0)
     assert torch.equal(dx, wanted)
+
+
+@pytest.mark.parametrize("name", [*BUILT_IN, "rotated", "rotated alone"])
+def test_lazy_negation_and_zeros_count_as_their_values(any_backend, name):
+    """`conj().imag` is negated lazily, and the gradient of `sgn` has no memory."""
+    functions = {"rotated": _rotated, "rotated alone": _rotated_alone}
+    function = functions[name] if name in functions else BUILT_IN[name](any_backend)
+    x = torch.randn(4, 96, device=any_backend, requires_grad=True)
+    y = function(x)
+    assert torch.equal(function(torch._neg_view(-x)), y)
+    grad, zeros = torch.randn(y.shape, device=any_backend), torch._efficientzerotensor(y.shape)
+    for lazy in (torch._neg_view(grad), zeros.to(any_backend)):
+        got, want = (torch.autograd.grad(y, x, g, retain_graph=True) for g in (lazy, lazy.clone()))
+        assert torch.equal(got[0], want[0])
+        assert name in functions or torch.equal(function(lazy), function(lazy.clone()))
+
+
+def test_no_address_is_given_out(device):
+    """That of a view would be null plus its offset, which passes for memory."""
+    q = sample("current", device)
+    assert q.data_ptr() == q[1].data_ptr() == 0
+    with pytest.raises(BufferError, match="Dequantize it first"):
+        torch.from_dlpack(q)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(q[1])
+
+
+def test_a_change_to_the_angles_before_the_backward_pass_is_noticed(device):
+    x, angles = (torch.randn(4, 1, 1, n, device=device) for n in (48, 16))
+    q, _, _ = apply_fused_qkv_rotary_pos_emb(x.requires_grad_(), angles, angles, [16] * 3)
+    angles.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        q.sum().backward()

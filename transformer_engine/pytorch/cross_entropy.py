@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +64,8 @@ class _CrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (logits, log_sum, column, here, counts), own = ctx.saved_tensors, ctx.own
-        result = logits if own.overwrites else torch.empty_like(logits)
+        apart = logits.stride(1) == 1 and logits.stride(0) >= logits.shape[1]  # not so if expanded
+        result = logits if own.overwrites and apart else logits.new_empty(logits.shape)
         at_target = here.float() * (own.smoothing - 1)
         by_row = (log_sum[:, None], column, at_target, grad[:, None], ~counts[:, None])
         for part, out, shift, index, step, weight, ignored in _in_parts(logits, result, *by_row):
@@ -86,7 +88,7 @@ def parallel_cross_entropy(
     overwrite_input: bool = False,
     _input: Tensor | None = None,
 ) -> Tensor:
-    """Logits [..., classes] and integer targets [...] to float32 losses [...].
+    """Logits [..., classes] and integer targets, [...] or flat, to float32 losses [...].
 
     Each rank of `dist_process_group` holds an equal run of the classes, in order; None means that
     this rank holds them all. A target of `ignore_idx` gives no loss and no gradient. `reduce_loss`
@@ -97,9 +99,14 @@ def parallel_cross_entropy(
     inp = prepared_input("inp", inp if _input is None else _input)
     check_tensor("inp", inp)
     check_probability("label_smoothing", label_smoothing)
+    if not isinstance(target, Tensor):
+        raise TypeError(f"target is a {type(target).__name__}, expected a tensor.")
     if target.is_floating_point() or target.dtype == torch.bool:
         raise TypeError(f"target has dtype {target.dtype}, expected integers.")
-    if inp.ndim == 0 or inp.shape[-1] == 0 or target.shape != inp.shape[:-1]:
+    if target.device != inp.device:
+        raise ValueError(f"inp is on {inp.device}, but target is on {target.device}.")
+    lead = inp.shape[:-1]
+    if inp.ndim == 0 or inp.shape[-1] == 0 or target.shape not in (lead, (math.prod(lead),)):
         raise ValueError(
             f"inp has shape {list(inp.shape)}, expected that of target, {list(target.shape)}, "
             "and then the classes."
@@ -110,4 +117,4 @@ def parallel_cross_entropy(
     flat = target.flatten().long()
     counts = flat != ignore_idx
     loss = _CrossEntropy.apply(inp.reshape(-1, width), flat, counts, options)
-    return loss.sum() / counts.sum().clamp(min=1) if reduce_loss else loss.view(target.shape)
+    return loss.sum() / counts.sum().clamp(min=1) if reduce_loss else loss.view(lead)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._backend import ops_for
-from .._checks import check_tensor, prepared_input
+from .._checks import check_tensor
+from .._permutation import dense
 from ._sequences import check_device, free_to_read
 
 _LONGEST_ROTATION = 2048  # the kernel keeps one token's sines in shared memory
@@ -55,7 +56,7 @@ def angles_of(name: str, table: Tensor, head_size: int, device: torch.device) ->
     check_device(name, table, device)
     if table.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(f"the gradient of {name} is not implemented; detach it")
-    return table.flatten(1).float().contiguous()
+    return dense(table.flatten(1).float())
 
 
 def check_reach(name: str, angles: Tensor, positions: Tensor | None, tokens: int) -> None:
@@ -74,7 +75,7 @@ def check_reach(name: str, angles: Tensor, positions: Tensor | None, tokens: int
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Rotate [outer, inner, heads, d] or [tokens, heads, d] into a contiguous tensor."""
-    out: Tensor = _Rotate.apply(x if x.stride(-1) == 1 else x.contiguous(), *rotation)
+    out: Tensor = _Rotate.apply(x.resolve_neg() if x.stride(-1) == 1 else dense(x), *rotation)
     return out
 
 
@@ -82,9 +83,7 @@ def split_and_rotate(
     packed: Tensor, packing: Packing, query: Rotation, key: Rotation
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take [..., width] to contiguous q, k and v of [..., heads, d], with q and k rotated."""
-    parts: tuple[Tensor, Tensor, Tensor] = _SplitAndRotate.apply(
-        packed.contiguous(), packing, query, key
-    )
+    parts: tuple[Tensor, Tensor, Tensor] = _SplitAndRotate.apply(dense(packed), packing, query, key)
     return parts
 
 
@@ -119,7 +118,7 @@ class _Rotate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         angles, positions = ctx.saved_tensors
         rotation = Rotation(angles, positions, ctx.batch_first, ctx.interleaved)
-        return _turned(grad.contiguous(), rotation, True), None, None, None, None
+        return _turned(dense(grad), rotation, True), None, None, None, None
 
 
 class _SplitAndRotate(torch.autograd.Function):
@@ -137,7 +136,9 @@ class _SplitAndRotate(torch.autograd.Function):
             part = packed.new_empty((*tokens, groups * count, head_size))
             rope(view, _grouped(part, groups), *rotation, False)
             parts.append(part)
-        ctx.packing, ctx.shape, ctx.rotations = packing, packed.shape, (query, key, copy)
+        ctx.save_for_backward(*query[:2], *key[:2])  # so that autograd notices a change to them
+        ctx.packing, ctx.shape = packing, packed.shape
+        ctx.options, ctx.copy = (query[2:], key[2:]), copy
         return tuple(parts)
 
     @staticmethod
@@ -145,7 +146,8 @@ class _SplitAndRotate(torch.autograd.Function):
         packed = grads[0].new_empty(ctx.shape)
         rope, packing = ops_for(packed).rope, ctx.packing
         views = packing.views(packed if packed.ndim == 3 else packed.unsqueeze(1))
-        for grad, view, rotation in zip(grads, views, ctx.rotations):
-            dense = prepared_input("grad", grad).contiguous()
-            rope(_grouped(dense, packing.groups), view, *rotation, True)
+        saved, (of_query, of_key) = ctx.saved_tensors, ctx.options
+        rotations = ((*saved[:2], *of_query), (*saved[2:], *of_key), ctx.copy)
+        for grad, view, rotation in zip(grads, views, rotations):
+            rope(_grouped(dense(grad), packing.groups), view, *rotation, True)
         return packed, None, None, None

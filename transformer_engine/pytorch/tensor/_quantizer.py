@@ -197,7 +197,9 @@ class BuiltInQuantizer(Quantizer):
 def plain_input(x: Tensor, rowwise: bool, columnwise: bool) -> Tensor:
     if not (rowwise or columnwise):
         raise ValueError("rowwise and columnwise are both False, which leaves no data.")
-    return x._dequantized(False, x.dtype) if isinstance(x, QuantizedTensor) else x
+    if isinstance(x, QuantizedTensor):
+        return x._dequantized(False, x.dtype)
+    return x.clone() if x.is_neg() or x._is_zerotensor() else x  # whose memory is not their values
 
 
 class Fp8Quantizer(BuiltInQuantizer):

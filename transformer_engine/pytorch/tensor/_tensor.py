@@ -135,6 +135,13 @@ class QuantizedTensor(Tensor, Quantized):
             delattr(self, name)
         vars(self).update(new)
 
+    def data_ptr(self) -> int:
+        """0, since no memory holds its values."""
+        return 0
+
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError(f"A {type(self).__name__} has no memory to share. Dequantize it first.")
+
     def tolist(self) -> Any:
         """The values, as nested lists."""
         return self._dequantized(False, self.dtype).tolist()
@@ -230,6 +237,8 @@ class QuantizedTensor(Tensor, Quantized):
         with torch.inference_mode(self.is_inference()):  # as the view of a plain tensor would be
             place: Any = {"dtype": dtype, "device": self.device}
             tensor = Tensor._make_wrapper_subclass(kind, *_views.layout_of(layout), **place)
+        if layout.storage_offset():  # a kernel would take null plus the offset for an address
+            torch._C._set_throw_on_mutable_data_ptr(tensor)
         vars(tensor).update(state, _dtype=dtype)
         return tensor
 
