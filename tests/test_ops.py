@@ -210,6 +210,16 @@ def test_adding_in_place(device):
     assert all(torch.equal(grad, want) for grad in torch.autograd.grad(y, (x, extra), want))
 
 
+def test_a_quantized_tensor_is_added_to_in_place(device):
+    quantizer = te.MXFP8Quantizer(te.DType.kFloat8E4M3)
+    x = torch.randn(3, 32, device=device, requires_grad=True)
+    extra = quantizer(torch.randn_like(x))
+    want = quantizer(x + extra)
+    y = ops.AddExtraInput(in_place=True)(x, extra)
+    assert torch.equal(extra, want) and torch.equal(y, want)
+    assert (torch.autograd.grad(y.sum(), x)[0] == 1).all()
+
+
 def test_what_was_added_in_place_is_differentiated_as_the_sum(device):
     x, add = torch.randn(4, device=device, requires_grad=True), ops.AddExtraInput(in_place=True)
     stream = x * 3

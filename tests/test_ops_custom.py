@@ -2,6 +2,7 @@
 
 import copy
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -273,6 +274,7 @@ def test_the_manuals_examples():
     page, names = (Path(__file__).parents[1] / "docs" / "ops.md").read_text(), {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert all(p.grad.any() for p in names["mlp"].parameters())
+    assert names["routed"].shape == names["x"].shape
     x, y = names["x"], names["scaled"]
     assert y.grad_fn.name() == "_NodeBackward" and error(y, 2 * x.sin() + x) < 1e-6
     assert error(torch.autograd.grad(y.sum(), x)[0], 2 * x.cos() + 1) < 1e-6
@@ -404,3 +406,62 @@ def test_the_named_fusions(device):
     assert counts.count("called") == 2
     with pytest.raises(TypeError, match="activation is Identity"):
         named.BackwardActivationBias(bias=ops.Bias(8), activation=ops.Identity())
+
+
+def test_a_context_takes_quantized_storages(device):
+    held = []
+
+    class Square(ops.BasicOperation):
+        def op_forward(self, ctx, input_, **unused):
+            quantizer = te.MXFP8Quantizer(te.DType.kFloat8E4M3)
+            quantizer.internal = True
+            storage = quantizer(input_)
+            held.append(weakref.ref(storage._rowwise_scale_inv))
+            ctx.save_for_backward(None, storage, input_.new_full((), 2))
+            return input_.square()
+
+        def op_backward(self, ctx, grad_output):
+            _, storage, two = ctx.saved_tensors
+            return two * grad_output * storage.dequantize(), ()
+
+    x = torch.randn(4, 32, device=device, requires_grad=True)
+    loss = Square()(x).sum()
+    for retain in (True, False):
+        assert held[0]() is not None
+        loss.backward(retain_graph=retain)
+    assert 0 < error(x.grad, 4 * x) < 0.05 and held[0]() is None
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_layer_that_a_pass_calls_updates_its_scales(device, reentrant):
+    class Wrapping(ops.BasicOperation):
+        def op_forward(self, ctx, input_, **unused):
+            return self.linear(input_)
+
+        def op_backward(self, ctx, grad_output):
+            return grad_output @ self.linear.weight, [None]
+
+    op, x = Wrapping(), torch.full((4, 16), 7.0, device=device, requires_grad=True)
+    op.linear = ops.BasicLinear(16, 16, device=device)
+    with under("delayed"):
+        y = op(x) if reentrant is None else checkpoint(op, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert scales_of(op)[0][0] * 7 in (448, 240)
+
+
+def test_a_backward_pass_must_return_a_pair():
+    class Forgetful(Rounding):
+        def op_backward(self, ctx, grad_output):
+            return grad_output
+
+    with pytest.raises(TypeError, match="op_backward returned a Tensor, expected a pair"):
+        Forgetful()(torch.ones(2, 4, requires_grad=True)).sum().backward()
+
+
+def test_a_fused_operation_has_the_quantizers_of_its_ends():
+    first, last = Rounding(), Rounding()
+    for op in (first, last):
+        op.reset_recipe_state(recipe=RECIPES["current"])
+    fused = ops.FusedOperation([first, last])
+    assert fused.get_input_quantizer() is first.get_quantizer("forward", 0) is not None
+    assert fused.get_grad_output_quantizer() is last.get_quantizer("backward", 0) is not None

@@ -48,7 +48,7 @@ def mlp_on(device):
     torch.manual_seed(1)
     parts = (ops.RMSNorm(32), ops.Linear(32, 48), ops.SwiGLU(), ops.Linear(24, 32))
     model = randomized(ops.Sequential(*parts, ops.AddExtraInput(), ops.GELU())).to(device)
-    model[1].basic_ops[0].name = "first"
+    model[1].name = "first"
     return model
 
 
@@ -110,3 +110,19 @@ def test_an_operation_gets_the_factorys_quantizers(device):
     ]
     assert kinds == [te.Float8CurrentScalingQuantizer, Eighths, te.MXFP8Quantizer]
     assert under("custom")(ops.Quantize(True, True))(x) is x
+
+
+@pytest.mark.parametrize("make", [Rounding, lambda: ops.Linear(8, 8), lambda: te.Linear(8, 8)])
+def test_quantizers_outlive_an_evaluation_under_another_recipe(device, make):
+    made, layer, x = [], make().to(device), torch.randn(8, 8, device=device, requires_grad=True)
+
+    def counting(role):
+        made.append(te.Float8Quantizer(x.new_ones(1), x.new_zeros(1), E4M3))
+        return made[-1]
+
+    for _ in range(6):  # each evaluation has a factory of its own
+        te.autocast(recipe=recipe.CustomRecipe(counting))(layer)(x).sum().backward()
+        with torch.no_grad():
+            other = recipe.CustomRecipe(lambda role: te.IdentityQuantizer(dtype=torch.bfloat16))
+            layer(te.autocast(recipe=other)(layer)(x))
+    assert len(made) == 3

@@ -99,6 +99,18 @@ def test_what_a_graph_cannot_hold_runs_outside_it(device):
     assert_same_run(got, plain_run(device, "delayed", ops.Quantize()))
 
 
+@pytest.mark.parametrize("weights", ["quantized", "assigned", "meta"])
+def test_weights_that_a_graph_cannot_hold(device, weights):
+    torch._dynamo.reset()
+    with te.quantized_model_init(weights == "quantized"):
+        linear = ops.Linear(32, 32, device="meta" if weights == "meta" else device)
+    if weights == "assigned":
+        linear.weight = torch.nn.Parameter(te.MXFP8Quantizer(te.DType.kFloat8E4M3)(linear.weight))
+    model, x = ops.Sequential(linear, ops.ReLU()), batch(0, device)
+    got = results(model, under("current")(torch.compile(model, backend="eager")), x)
+    assert_same_run(got, results(model, under("current")(model), x))
+
+
 def test_the_state_dict_has_nvidias_keys_and_loads_torchs(device):
     model = model_on(device)
     parts = ("0.weight", "0._extra_state", "1.bias", "1._extra_state")

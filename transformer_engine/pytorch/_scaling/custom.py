@@ -18,6 +18,7 @@ from .._tracing import assume_constant
 from .region import Frame
 
 _TENSORS = ("input", "weight", "grad_output")
+_MOST_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -109,17 +110,24 @@ def _ask(recipe: Policy, kind: str, names: tuple[str, ...]) -> Policy:
     return _policy.BY_KEY.setdefault(key, mixed) if key else mixed
 
 
+def keep(kept: dict[Any, Any], key: Any, answers: Any) -> None:
+    """Quantizers may have state, which must outlive an evaluation under another recipe. But a
+    program may also make a factory for each step, so only the last few to be used stay."""
+    kept.pop(key, None)
+    kept[key] = answers
+    if len(kept) > _MOST_KEPT:
+        del kept[next(iter(kept))]
+
+
 def _resolved(recipe: Policy, kind: str, names: tuple[str, ...], own: dict[Any, Policy]) -> Policy:
     """Plain data is shared by all modules of these names. Quantizers stay in a module's `own`."""
     assert recipe.factory is not None
-    shared = recipe.factory.policies
-    policy = shared.get((recipe, kind, names)) or own.get((recipe, kind, names))
-    if policy is None:
-        policy = _ask(recipe, kind, names)
-        if not policy.key:
-            for stale in [key for key in own if key[0] is not recipe]:
-                del own[stale]
-        (shared if policy.key else own)[recipe, kind, names] = policy
+    shared, key = recipe.factory.policies, (recipe, kind, names)
+    policy = shared.get(key) or own.get(key) or _ask(*key)
+    if policy.key:
+        shared[key] = policy
+    else:
+        keep(own, key, policy)
     return policy
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._scaling import region
+from ..tensor import prepare_for_saving, restore_from_saved
 from ._flow import Flow
 from .fuser import Span
 
@@ -18,8 +19,8 @@ from .fuser import Span
 class OperationContext:
     """Carries an operation's state from its forward pass to its backward pass.
 
-    Tensors go through `save_for_backward` and come back as `saved_tensors`. Anything else may be
-    set as an attribute. `requires_grad` says whether a backward pass may follow.
+    Tensors and quantized storages go through `save_for_backward` and come back as `saved_tensors`.
+    Anything else may be set as an attribute. `requires_grad` says if a backward pass may follow.
     """
 
     def __init__(self, requires_grad: bool = True) -> None:
@@ -79,6 +80,8 @@ def _run_forward(
         contexts.append(OperationContext(needed and torch.is_grad_enabled()))
         contexts[-1]._parameters = own
         op.pre_fuser_forward(requires_grad=contexts[-1].requires_grad)
+    if contexts[-1].requires_grad and frame.region is not None:
+        frame.region.trains = True  # layers that a pass calls are under no_grad, but no evaluation
 
     # Ahead of the node, since a layer that runs inside one takes it for a reentrant checkpoint.
     y, extra_outputs = x, []
@@ -128,16 +131,26 @@ def _split(values: Sequence[Any], counts: Iterable[int]) -> list[tuple[Any, ...]
     return [tuple(itertools.islice(rest, count)) for count in counts]
 
 
+def _twin(shell: Any) -> Any:
+    """A shallow copy that reads no data."""
+    if shell is None:
+        return None
+    twin = object.__new__(type(shell))
+    vars(twin).update(vars(shell))
+    return twin
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, record: _Record, outputs: list[Any], *inputs: Any) -> tuple[Any, ...]:
         saved = [context.to_save or () for context in record.contexts]
+        tensors, ctx.shells = prepare_for_saving(*_flat(saved))
         for context in record.contexts:
             context.to_save = None
         pairs = zip(record.span.ops, record.contexts)
         # Saved only so that autograd notices a change to them.
         watched = [context._parameters for op, context in pairs if op._rereads_parameters]
-        ctx.save_for_backward(*_flat(saved), *_flat(watched))
+        ctx.save_for_backward(*tensors, *_flat(watched))
         ctx.record, ctx.saved_counts = record, [len(each) for each in saved]
         return tuple(outputs)
 
@@ -147,7 +160,9 @@ class _Node(torch.autograd.Function):
         span, frame, contexts = ctx.record
         parameter_counts = [len(context._parameters) for context in contexts]
         _follow_recipe(span.ops, frame)
-        for context, saved in zip(contexts, _split(ctx.saved_tensors, ctx.saved_counts)):
+        # The shells stay empty, or they would hold the data for as long as the graph lives.
+        restored = restore_from_saved(list(map(_twin, ctx.shells)), ctx.saved_tensors)
+        for context, saved in zip(contexts, _split(restored, ctx.saved_counts)):
             context.saved_tensors = saved
         given = _split(extra_dys, [op.num_extra_outputs for op in span.ops])
         extra_counts = [op.num_extra_inputs for op in span.ops]

@@ -15,13 +15,12 @@ from torch import Tensor
 
 from .._backend import ops_for
 from .._backend.device import compute_dtype
-from .._checks import check_tensor
+from .._checks import check_tensor, prepared_input
 from .._core.dense import MainGrads
 from .._core.function import Call, apply_eagerly
 from .._core.plan import Chain, Mode
 from .._core.postponed import Postponed
 from .._scaling import custom, region
-from ..module._base import prepared_input
 from ._joining import by_gemm, joined, joined_tracker
 
 Shape = tuple[int, ...]

@@ -12,6 +12,7 @@ class Memory:
         self.spans: dict[Any, Any] = {}  # what the registered fusions made of its operations
         self.policy: Any = None  # of its latest pass in Python, which `quantizers` follow
         self.quantizers: dict[str, list[Any]] | None = None
+        self.answers: dict[Any, Any] = {}  # the quantizers of recent custom recipes
         self._log = replay.CallLog()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -39,23 +39,28 @@ def _is_operation(module: Any) -> bool:
     return hasattr(type(module), "is_fused_op")
 
 
-def items_of(modules: Iterable[Any], x: Any, options: Sequence[Options] | None) -> list[Item]:
-    """Fused operations give way to their parts. `options` go with `modules`."""
+def items_of(
+    modules: Iterable[Any], options: Sequence[Options] | None, opened: list[Any]
+) -> list[Item]:
+    """Fused operations give way to their parts. `options` go with `modules`. The operations that
+    will not be called join `opened`, to be prepared when they run."""
     items: list[Item] = []
     for index, module in enumerate(modules):
         own = options[index] if options else {}
         if not _is_operation(module) or _is_watched(module):
             items.append((module, own, False))
             continue
-        module._prepare(x)
+        opened.append(module)
         if module.is_fused_op:
-            items.extend(items_of(module._parts(), x, None))
+            items.extend(items_of(module._parts(), None, opened))
         else:
             items.append((module, own, True))
     return items
 
 
-def run(owner: Any, items: list[Item], x: Any, extra_inputs: Sequence[Tensor]) -> Any:
+def run(
+    owner: Any, items: list[Item], opened: list[Any], x: Any, extra_inputs: Sequence[Tensor]
+) -> Any:
     """The output; in a tuple with the extra outputs, if there are any."""
     expected, routed = 0, False
     for module, _, fusible in items:
@@ -68,25 +73,28 @@ def run(owner: Any, items: list[Item], x: Any, extra_inputs: Sequence[Tensor]) -
         raise ValueError(
             f"{type(owner).__name__} got {len(extra_inputs)} extra inputs, expected {expected}."
         )
-    if torch.compiler.is_compiling() and not _is_traceable(items):
+    if torch.compiler.is_compiling() and not _is_traceable(items, x):
         from . import _compiled
 
-        return _compiled.run_outside_graph(owner, items, x, extra_inputs, routed)
-    return run_items(owner, items, x, extra_inputs, routed)
+        return _compiled.run_outside_graph(owner, items, opened, x, extra_inputs, routed)
+    return run_items(owner, items, opened, x, extra_inputs, routed)
 
 
-def _is_traceable(items: list[Item]) -> bool:
+def _is_traceable(items: list[Item], x: Any) -> bool:
     traceable = not fuser.registered
     for op, options, fusible in items:
         if fusible:  # a built-in operation's options are buffers, which a graph would copy
-            traceable = traceable and op._is_built_in and not options and op._is_traceable()
+            traceable = traceable and op._is_built_in and not options
+            traceable = traceable and op._is_traceable() and not op._waiting(x)
     return traceable
 
 
 def run_items(
-    owner: Any, items: list[Item], x: Any, extra_inputs: Sequence[Tensor], routed: bool
+    owner: Any, items: list[Item], opened: list[Any], x: Any, given: Sequence[Tensor], routed: bool
 ) -> Any:
-    flow, extras = Flow(x), list(extra_inputs)
+    for op in opened:
+        op._prepare(x)
+    flow, extras = Flow(x), list(given)
     if fuser.registered or routed:
         _run_spans(owner, items, flow, _channels.Router(extras, routed))
     else:

@@ -6,6 +6,8 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ...common.recipe import Recipe
 from .._backend.device import current_device
 from .._scaling import custom
@@ -18,7 +20,12 @@ _CASTS = {"input": 0, "weight": 1, "output": 0, "grad_output": 2, "grad_input": 
 
 
 def made_for(op: Any, recipe: Recipe) -> dict[str, list[Quantizer]]:
-    return {mode: _for_pass(op, recipe, mode) for mode in TENSOR_TYPES}
+    policy, answers = recipe._policy, op._memory.answers
+    with torch.inference_mode(False):  # they outlive an evaluation
+        made = answers.get(policy) or {mode: _for_pass(op, recipe, mode) for mode in TENSOR_TYPES}
+    if policy.factory is not None:
+        custom.keep(answers, policy, made)
+    return made
 
 
 def _for_pass(op: Any, recipe: Recipe, mode: str) -> list[Quantizer]:

@@ -69,6 +69,15 @@ class Linear(FusedOperation):
         self._follow_owners()
         self.register_load_state_dict_post_hook(Linear._follow_owners)  # for `assign=True`
 
+    @property
+    def name(self) -> str | None:
+        """Its `BasicLinear`'s, for the factory of a `CustomRecipe`. It may be set."""
+        return self.basic_ops[0].name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self.basic_ops[0].name = name
+
     def _owners(self) -> Iterable[tuple[str, Any]]:
         return zip(self._names, self._parts())
 

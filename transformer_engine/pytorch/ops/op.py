@@ -195,8 +195,13 @@ class BasicOperation(FusibleOperation, StatelessModule):
         self, basic_op_ctxs: list[OperationContext], grad_output: Tensor, **given: Any
     ) -> tuple[Tensor, ByOperation, ByOperation]:
         self._check_no_extras("fuser_backward")
-        dx, grads = self.op_backward(basic_op_ctxs[0], grad_output)
-        return dx, [grads], [()]
+        result = self.op_backward(basic_op_ctxs[0], grad_output)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise TypeError(
+                f"{type(self).__name__}.op_backward returned a {type(result).__name__}, expected "
+                "a pair: the input's gradient, and a sequence of the parameters' gradients."
+            )
+        return result[0], [result[1]], [()]
 
     def _check_no_extras(self, method: str) -> None:
         if self.num_extra_inputs or self.num_extra_outputs:
@@ -205,8 +210,7 @@ class BasicOperation(FusibleOperation, StatelessModule):
 
     def forward(self, input: Tensor, *extra_inputs: Tensor, **kwargs: Any) -> Any:
         """The output; in a tuple with the extra outputs, if it has any."""
-        self._prepare(input)
-        return _pipeline.run(self, [(self, kwargs, True)], input, extra_inputs)
+        return _pipeline.run(self, [(self, kwargs, True)], [self], input, extra_inputs)
 
 
 class FusedOperation(FusibleOperation):
@@ -239,6 +243,14 @@ class FusedOperation(FusibleOperation):
         bound = sum(len(op._channels.inputs) for op in self._parts() if op._channels)
         return sum(op.num_extra_inputs for op in self._parts()) - bound
 
+    def get_input_quantizer(self) -> Quantizer | None:
+        """That of its first operation."""
+        return self.basic_ops[0].get_input_quantizer()
+
+    def get_grad_output_quantizer(self) -> Quantizer | None:
+        """That of its last operation."""
+        return self.basic_ops[-1].get_grad_output_quantizer()
+
     def forward(
         self,
         input: Tensor,
@@ -251,6 +263,6 @@ class FusedOperation(FusibleOperation):
                 f"basic_op_kwargs has {len(basic_op_kwargs)} entries, "
                 f"expected {len(self.basic_ops)}."
             )
-        self._prepare(input)
-        items = _pipeline.items_of(self._parts(), input, basic_op_kwargs)
-        return _pipeline.run(self, items, input, extra_inputs)
+        opened: list[Any] = [self]
+        items = _pipeline.items_of(self._parts(), basic_op_kwargs, opened)
+        return _pipeline.run(self, items, opened, input, extra_inputs)

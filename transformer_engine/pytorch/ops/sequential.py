@@ -97,8 +97,9 @@ class Sequential(Module):
         operations, each given by its index or as itself.
         """
         options = self._options(op_kwargs) if op_kwargs else None
-        items = _pipeline.items_of(self._modules.values(), input, options)
-        return _pipeline.run(self, items, input, extra_inputs)
+        opened: list[Any] = []
+        items = _pipeline.items_of(self._modules.values(), options, opened)
+        return _pipeline.run(self, items, opened, input, extra_inputs)
 
     def _options(self, op_kwargs: Mapping[Any, dict[str, Any]]) -> list[dict[str, Any]]:
         options: dict[str, dict[str, Any]] = {name: {} for name in self._modules}

@@ -33,6 +33,10 @@ class BuiltIn(BasicOperation, ChainModule):
     def _is_traceable(self) -> bool:
         return True
 
+    def _waiting(self, x: Any) -> list[str]:
+        """The parameters that a call with `x` has to give values."""
+        return []
+
     def _refuse(self, options: dict[str, Any]) -> None:
         for name in options:
             if name not in self._OPTIONS:
@@ -123,9 +127,15 @@ class WithParameters(BuiltIn):
         """Initialize the parameters again. Those on the meta device become real."""
         self._initialize(self._specs)
 
-    def _prepare(self, x: Any) -> None:
+    def _waiting(self, x: Any) -> list[str]:
+        names = []
         for name, parameter in self._parameters.items():
             waits = parameter is not None and parameter.is_meta and name in self._specs
             if waits and not getattr(x, "is_meta", False):
-                with torch.inference_mode(False):  # they outlive an evaluation
-                    self._initialize({name: self._specs[name]})
+                names.append(name)
+        return names
+
+    def _prepare(self, x: Any) -> None:
+        for name in self._waiting(x):
+            with torch.inference_mode(False):  # they outlive an evaluation
+                self._initialize({name: self._specs[name]})

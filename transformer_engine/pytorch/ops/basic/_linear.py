@@ -34,6 +34,7 @@ class WithWeights(WithParameters, GemmModule):
 
     _MODULE_TYPE = "linear"
     name: str | None = None  # may be set, for the factory of a CustomRecipe
+    _quantized: tuple[str, ...] = ()  # which of its parameters are
 
     def __init__(
         self, in_features: int, out_features: int, rng_tracker: Any, into_main_grad: bool
@@ -49,6 +50,12 @@ class WithWeights(WithParameters, GemmModule):
         self._scaler.shapes = tuple(spec.shape for spec in specs.values())
         super()._create(specs, dtype, device)
 
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        # Noted here, since Dynamo fails on a module whose quantized parameter it has read.
+        others = tuple(other for other in self._quantized if other != name)
+        self._quantized = (*others, name) if hasattr(param, "_operand") else others
+
     def _fork_rng(self) -> Any:
         return super()._fork_rng() if self._rng_tracker is None else self._rng_tracker().fork()
 
@@ -61,9 +68,7 @@ class WithWeights(WithParameters, GemmModule):
         policy = region.frame_for_graph().policy
         traceable = policy is None or self._is_traceable_under(policy)
         traceable = traceable and not self._into_main_grad and self._backlog is None
-        for name in self._specs:
-            traceable = traceable and not hasattr(self._tensor(name), "_operand")
-        return traceable
+        return traceable and not self._quantized
 
     def _is_traceable_under(self, policy: Policy) -> bool:
         return policy.factory is None

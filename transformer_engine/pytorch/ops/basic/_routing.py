@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...module._base import prepared_input
+from ..._checks import prepared_input
 from .._custom import run_span
 from .._flow import Flow
 from ..fuser import span_of
@@ -58,8 +58,9 @@ class AddExtraInput(BuiltIn):
         return not self._in_place
 
     def _extend(self, flow: Flow, *extra_inputs: Tensor) -> None:
-        extra = prepared_input("The extra input", extra_inputs[0])
-        if not self._in_place:
+        (extra,) = extra_inputs
+        if not (self._in_place and isinstance(extra, Tensor)):  # a quantized one takes the sum too
+            extra = prepared_input("The extra input", extra)
             if not flow.gemm_takes_addend(extra):
                 flow.set(extra + flow.plain())
         elif extra.is_leaf or extra._base is not None:

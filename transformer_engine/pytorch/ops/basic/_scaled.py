@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._checks import check_tensor
+from ..._checks import check_tensor, prepared_input
 from ..._core.activation import Activate
 from ..._core.stage import Stage
-from ...module._base import prepared_input
 from .._activation_stages import Formula, Scaled, TanhSquaredReLU
 from .._flow import Flow, Shape
 from ..op import ByOperation, OperationContext
