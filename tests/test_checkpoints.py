@@ -339,3 +339,16 @@ def test_earlier_files_of_fp8_weights_still_open(device, number, weights_only):
         assert ("scaling_fwd" in module.fp8_meta) == (mode == "delayed")
         state["weight"][0].neg_()
         assert error(state["weight"][0], -values[0]) < 1e-6
+
+
+def test_a_whole_layer_pickled_by_an_earlier_release_goes_on_training():
+    """The file never changes. It has the layer after two steps, and the results of two more."""
+    saved = torch.load(Path(__file__).with_name("data") / "pickled-layer-1.pt", weights_only=False)
+    layer = saved["layer"]
+    for x, want in saved["steps"]:
+        y = under("delayed")(layer)(x.requires_grad_())
+        y.square().sum().backward()
+        assert max(map(error, (y, x.grad), want)) < 0.02
+    layer.load_state_dict(copy.deepcopy(layer.state_dict()))
+    for got, want in zip(scales_of(layer), saved["scales"], strict=True):
+        torch.testing.assert_close(got, want, rtol=0.1, atol=0)
