@@ -40,13 +40,16 @@ class Mixer(nn.Module):
 
 
 class Mlp(nn.Module):
+    after = None
+
     def __init__(self):
         super().__init__()
         self.gate, self.up = nn.Linear(32, 48, bias=False), nn.Linear(32, 48, bias=False)
         self.down, self.act = nn.Linear(48, 32), nn.SiLU()
 
     def forward(self, x):
-        return self.down(self.act(self.gate(x)) * self.up(x))
+        y = self.down(self.act(self.gate(x)) * self.up(x))
+        return y if self.after is None else self.after(y)
 
 
 class Block(nn.Module):
@@ -138,6 +141,13 @@ def test_dtypes_are_those_of_the_original(device):
     assert_alike(model[0].bfloat16(), original[0].bfloat16(), 0.03, torch.bfloat16)
 
 
+def test_a_residual_beyond_float16_is_normalized_before_it_is_narrowed(device):
+    model, original, _ = with_copy(Block(), device)
+    x = torch.randn(5, 3, 32, device=device) * 1e5
+    with torch.autocast(device, torch.float16):
+        assert error(model(x) - x, original(x) - x) < 0.05
+
+
 class Shifted(Norm):
     def forward(self, x):
         return (self.normalized(x) * (1.0 + self.weight)).type_as(x)
@@ -195,6 +205,23 @@ class Swapped(Mlp):
         return self.down(self.gate(x) * F.gelu(self.up(x), approximate="tanh"))
 
 
+class InPlace(Mlp):
+    def forward(self, x):
+        F.relu(gate := self.gate(x), inplace=True)
+        return self.down(self.act(gate) * self.up(x))
+
+
+class Aliased(Mlp):
+    def forward(self, x):
+        gate = alias = self.gate(x)
+        alias += 1
+        return self.down(self.act(gate) * self.up(x))
+
+
+def doubling(base):
+    return type("Doubling", (base,), {"__call__": lambda self, x: 2 * base.__call__(self, x)})
+
+
 class Parallel(Block):
     def forward(self, x):
         h = self.norm1(x)
@@ -214,6 +241,10 @@ class Extends(Block):
         (lambda: Block(lambda: nn.RMSNorm(32)), ["q k", "gate up down"]),
         (lambda: Block(mixer=UsesItsInput, mlp=ExactGelu), ["gate up"]),
         (lambda: Block(mixer=Branches, mlp=Swapped), ["up gate down"]),
+        (lambda: Block(mlp=InPlace), ["q k", "gate up"]),
+        (lambda: Block(mlp=Aliased), ["q k", "gate up"]),
+        (lambda: Block(mixer=doubling(Mixer), mlp=doubling(Mlp)), []),
+        (lambda: Block(doubling(Norm)), []),
         (Parallel, []),
         (Extends, []),
     ],
@@ -256,6 +287,47 @@ def test_the_report_says_what_was_left_alone_and_why():
         assert reason in report.left_alone[name] and f"  {name}: " in str(report)
     assert convert(model, head=True).converted == ["tied", "classifier", "unwanted"]
     assert tied.weight is embedding.weight
+
+
+def test_a_layer_that_only_lends_its_weight_is_left_alone():
+    class Borrows(nn.ModuleDict):
+        def more(self, x):
+            return self.o(x) + self.o.weight.sum()
+
+        def forward(self, x):
+            y = F.linear(x.to(self.k.weight.dtype), self.q.weight)
+            return self.more(y) * self.o.weight.mean()
+
+    report = convert(Borrows({name: nn.Linear(4, 4) for name in "qko"}))
+    assert report.left_alone == {"q": "Borrows uses its weight and never calls it"}
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+def test_scripted_layers_are_left_alone():
+    report = convert(nn.Sequential(torch.jit.script(nn.Linear(4, 4)), nn.Linear(4, 4)))
+    assert report.converted == ["1"] and "TorchScript" in report.left_alone["0"]
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_encoder_of_torch_nn_runs_in_fp8_in_inference(padded):
+    layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True)
+    model, original, _ = with_copy(nn.TransformerEncoder(layer, 2).eval())
+    x, real = torch.randn(2, 5, 32), torch.arange(5) < torch.tensor([[5], [5 - 2 * padded]])
+    with torch.no_grad():
+        run = lambda m: m(x, src_key_padding_mask=~real if padded else None)[real]  # noqa: E731
+        assert error(run(model), run(original)) < 1e-5
+        with under("current"):
+            assert 1e-3 < error(run(model), run(original)) < 0.1
+    assert all(each.linear1.fp8 and each.linear2.fp8 for each in model.layers)
+
+
+def test_a_bare_layer_and_new_ones_of_a_converted_class():
+    layer, original, report = with_copy(nn.Linear(32, 7))
+    assert report.converted == ran_in_fp8(layer) == [""]
+    assert_alike(layer, original)
+    block, _, _ = with_copy(Block())
+    assert type(type(block)()) is Block and type(type(layer)(4, 8)) is nn.Linear
 
 
 def test_a_filter_splits_a_fusion():
@@ -324,6 +396,7 @@ def test_hooks_run(name, early):
     [
         lambda m: setattr(m.mlp, "up", nn.Sequential(m.mlp.up, nn.Tanh())),
         lambda m: setattr(m.mlp.act, "forward", torch.tanh),
+        lambda m: setattr(m.mlp, "after", torch.tanh),
         lambda m: setattr(m.mixer.k, "bias", None),
         lambda m: setattr(m.mlp.up, "bias", nn.Parameter(torch.ones(48))),
         lambda m: setattr(m.norm2, "epsilon", 0.5),

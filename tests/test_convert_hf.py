@@ -55,7 +55,7 @@ def assert_alike(model, original):
 @pytest.mark.parametrize(
     ("kind", "fused"),
     [(kind, [3, 3]) for kind in ("llama", "mistral", "qwen2", "qwen3", "gemma2", "granite")]
-    + [("phi3", [1, 1]), ("olmo2", []), ("gpt2", [])],
+    + [("gemma3_text", [3, 3]), ("phi3", [1, 1]), ("olmo2", []), ("gpt2", [])],
 )
 def test_a_family_computes_what_it_did(build, kind, fused):
     model, original = build(kind)
@@ -143,6 +143,31 @@ def test_lora(build, first):
         assert (
             error(*(m.merge_and_unload()(TOKENS.to(m.device))[0] for m in (model, original))) < 1e-5
         )
+
+
+def test_trainer_updates_the_scales_of_a_wrapped_forward(build, transformers, tmp_path):
+    pytest.importorskip("accelerate")
+    model, _ = build()
+    convert(model)
+    model.forward = te.autocast()(model.forward)
+    data = [{"input_ids": row, "labels": row, "unused": "text"} for row in TOKENS]
+    options = {"max_steps": 3, "learning_rate": 0.01, "use_cpu": model.device.type == "cpu"}
+    arguments = transformers.TrainingArguments(tmp_path, save_strategy="no", **options)
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < 0.8 * before
+    meta = model.model.layers[0].mlp.fused.fp8_meta
+    assert meta["scaling_fwd"].scale[0] > 1 and meta["scaling_bwd"].scale[0] > 1
+
+
+def test_t5_in_float16_keeps_its_residual_in_float32(transformers):
+    from transformers.models.t5.modeling_t5 import T5LayerFF
+
+    model = T5LayerFF(transformers.T5Config(d_model=32, d_ff=48)).half().eval()
+    x = torch.randn(4, 32) * 1e5
+    want = model(x) - x
+    assert convert(model).fused and error(model(x) - x, want) < 0.05
 
 
 def test_accelerate_takes_it_as_converted(build):

@@ -17,6 +17,11 @@ class Converted(torch.nn.Module):
     _mixin: ClassVar[type[Converted]]
     _original: ClassVar[Any]
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`type(module)(...)` builds what it built before: a module that is not converted."""
+        self.__class__ = original = self._original
+        original.__init__(self, *args, **kwargs)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle could not find the class by its name."""
         if "_original" not in vars(type(self)):

@@ -8,10 +8,11 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from ..module._base import GemmModule
-from . import fusion, layers
+from . import dataflow, fusion, layers
 
 Filter = Callable[[str, nn.Module], bool]
 
@@ -98,6 +99,7 @@ def convert(
                 report.left_alone[aliases[0]] = maker
         for module, aliases in names.items() if fuse else ():
             _fuse_children(module, aliases[0] and f"{aliases[0]}.", report)
+        _close_fast_paths(model)
         for module in model.modules() if extra_state else ():
             if isinstance(module, layers.OriginalKeys) and isinstance(module, GemmModule):
                 module._saves_extra_state = True
@@ -125,13 +127,27 @@ def _fuse_children(block: nn.Module, prefix: str, report: Conversion) -> None:
 
 
 def _never_called(model: nn.Module) -> dict[nn.Module, str]:
-    attentions = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention))
-    return {m.out_proj: "MultiheadAttention uses its weight and never calls it" for m in attentions}
+    return {
+        child: f"{type(parent).__name__} uses its weight and never calls it"
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if name in dataflow.bypassed(getattr(type(parent), "_original", type(parent)))
+        or isinstance(parent, nn.MultiheadAttention)
+    }
+
+
+def _close_fast_paths(model: nn.Module) -> None:
+    """In inference, PyTorch's encoder hands its layers' weights to a kernel of its own."""
+    for module in model.modules():
+        is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+        if is_encoder and any(isinstance(each, GemmModule) for each in module.modules()):
+            is_stack = isinstance(module, nn.TransformerEncoder)
+            setattr(module, "use_nested_tensor" if is_stack else "activation_relu_or_gelu", False)
 
 
 def _heads(model: nn.Module) -> dict[nn.Module, str]:
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
-    heads = [m for m in model.modules() if id(m._parameters.get("weight")) in embeddings]
+    heads = [m for m in model.modules() if embeddings & set(map(id, m.parameters(recurse=False)))]
     for parent in model.modules():
         # Not by getattr: wrappers pass that on, and would seem to be models.
         is_model = hasattr(type(parent), "get_output_embeddings")
@@ -145,7 +161,8 @@ def _heads(model: nn.Module) -> dict[nn.Module, str]:
 
 @contextlib.contextmanager
 def _all_or_nothing(model: nn.Module) -> Iterator[None]:
-    before = [(m, type(m), dict(vars(m)), dict(m._modules)) for m in model.modules()]
+    plain = (m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule))
+    before = [(m, type(m), dict(vars(m)), dict(m._modules)) for m in plain]
     try:
         yield
     except BaseException:

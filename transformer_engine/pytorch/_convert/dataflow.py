@@ -9,6 +9,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torch import nn
+
 _SEES_ALL = {"super", "locals", "vars", "eval", "exec"}
 # Hugging Face's, which rename keyword arguments, checkpoint a block and choose its RoPE kernel.
 _HARMLESS_DECORATORS = (
@@ -19,6 +21,11 @@ _HARMLESS_DECORATORS = (
 _STRAIGHT = (ast.Assign, ast.AnnAssign, ast.Return, ast.Expr)
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension)
 _METADATA = {"shape", "size"}
+_PROPERTIES = _METADATA | {"dtype", "device"}
+
+
+def _parsed(definition: Any) -> ast.stmt:
+    return ast.parse(textwrap.dedent(inspect.getsource(definition))).body[0]
 
 
 @functools.lru_cache(maxsize=256)
@@ -29,7 +36,7 @@ def _definition(function: Any) -> ast.FunctionDef | None:
             if not function.__globals__["__name__"].startswith(_HARMLESS_DECORATORS):
                 return None
             function = function.__wrapped__
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        tree = _parsed(function)
     except (AttributeError, OSError, SyntaxError, TypeError):
         return None
     if not isinstance(tree, ast.FunctionDef) or [a.arg for a in tree.args.args[:1]] != ["self"]:
@@ -49,9 +56,7 @@ def _uses(name: str, *trees: ast.AST, kind: Any = ast.AST) -> list[Any]:
 
 def _child_called(node: Any) -> str | None:
     """The `name` of `self.name(...)`."""
-    called = node.func if isinstance(node, ast.Call) else None
-    is_own = isinstance(called, ast.Attribute) and _is_name(called.value, "self")
-    return called.attr if called is not None and is_own else None  # type: ignore[attr-defined]
+    return _own(node.func) if isinstance(node, ast.Call) else None
 
 
 def _certain_calls(statement: ast.stmt) -> list[Any]:
@@ -60,6 +65,28 @@ def _certain_calls(statement: ast.stmt) -> list[Any]:
     if not isinstance(statement, _STRAIGHT) or any(isinstance(n, _CONDITIONAL) for n in nodes):
         return []
     return [node for node in nodes if _child_called(node)]
+
+
+def _own(node: Any) -> str | None:
+    """The `name` of `self.name`, where that is read."""
+    is_read = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)
+    return node.attr if is_read and _is_name(node.value, "self") else None
+
+
+@functools.lru_cache(maxsize=256)
+def bypassed(kind: Any) -> frozenset[str | None]:
+    """The children whose `weight` a class's `forward` takes, and that none of its methods calls."""
+    bases = (base for base in kind.__mro__ if base is not nn.Module)
+    methods = (f for base in bases for f in vars(base).values() if inspect.isfunction(f))
+    try:
+        nodes = [n for n in ast.walk(_parsed(kind.forward)) if isinstance(n, ast.Attribute)]
+        inspected = [node.value for node in nodes if node.attr in _PROPERTIES]
+        taken = {_own(n.value) for n in nodes if n.attr == "weight" and n not in inspected}
+        everything = [n for method in methods for n in ast.walk(_parsed(method))] if taken else []
+    except (AttributeError, OSError, SyntaxError, TypeError):
+        return frozenset()
+    opened = {n.value for n in everything if isinstance(n, ast.Attribute) and n.attr != "forward"}
+    return frozenset(taken - {_own(node) for node in everything if node not in opened})
 
 
 class Handover(NamedTuple):
@@ -75,8 +102,7 @@ def handovers(forward: Any) -> list[Handover]:
     tree = _definition(forward)
     if tree is None:
         return []
-    attributes = [n for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
-    read = [a.attr for a in attributes if _is_name(a.value, "self") and isinstance(a.ctx, ast.Load)]
+    read = list(filter(None, map(_own, ast.walk(tree))))
     if len(read) != len(_uses("self", tree)) or "forward" in read:
         return []
     found = []

@@ -17,6 +17,7 @@ from .._checks import FLOATS
 
 Formula = Any  # a name, a number, or a tuple of an operation and its operands
 Dtypes = dict[tuple[torch.dtype, torch.dtype], torch.dtype]
+Settings = list[tuple[torch.nn.Module, str, Any]]  # attributes that a formula depends on, as read
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _OPERATIONS = {"add", "mul", "pow", "square", "rsqrt", "mean", "silu", "relu", "gelu"}
@@ -80,13 +81,18 @@ class _Symbol:
     def __pow__(self, other: Any) -> _Symbol:
         return _apply("pow", self, other)
 
+    def __iadd__(self, other: Any) -> _Symbol:
+        return _apply("add", self, other, inplace=True)
+
+    def __imul__(self, other: Any) -> _Symbol:
+        return _apply("mul", self, other, inplace=True)
+
     __radd__, __rmul__ = __add__, __mul__
 
 
-def _apply(operation: str, *args: Any, **options: Any) -> _Symbol:
+def _apply(operation: str, *args: Any, inplace: bool = False, **options: Any) -> _Symbol:
     if operation not in _OPERATIONS or not torch.is_grad_enabled():
         raise _Unknown
-    options.pop("inplace", None)
     args += tuple(options.pop(name) for name in ("dim", "keepdim") if name in options)
     symbols = [arg for arg in args if isinstance(arg, _Symbol)]
     if not all(isinstance(arg, _Symbol | int | float) for arg in args):
@@ -94,43 +100,48 @@ def _apply(operation: str, *args: Any, **options: Any) -> _Symbol:
     dtypes = {symbol.dtype for symbol in symbols} - {None}
     operands = [arg.formula if isinstance(arg, _Symbol) else float(arg) for arg in args]
     formula = _formula(operation, *operands, *sorted(options.items()))
+    if inplace:
+        args[0].formula = formula
+        return args[0]
     return _Symbol(formula, dtypes.pop() if len(dtypes) == 1 else torch.float32, symbols[0]._exact)
 
 
 class _StandIn:
     """The `self` of a `forward` that runs on symbols. `known` replaces attributes."""
 
-    def __init__(self, module: torch.nn.Module, known: dict[str, Any], x: _Symbol) -> None:
-        vars(self).update(known, _stands_for=(module, x))
+    def __init__(self, module: Any, known: dict[str, Any], x: _Symbol, read: Settings) -> None:
+        vars(self).update(known, _stands_for=(module, x, read))
 
     __setattr__ = _refuse
 
     def __getattr__(self, name: str) -> Any:
-        module, x = self._stands_for
+        module, x, read = self._stands_for
         value = getattr(module, name)
         if name == "training":
             raise _Unknown
         if isinstance(value, float):
             return _Symbol(f"self.{name}", None, x._exact)
         if isinstance(value, torch.nn.Module):
-            return lambda x: _run(value, {}, x)
+            return lambda x: _run(value, {}, x, read)
+        if name in vars(module) or not inspect.ismethod(value):
+            read.append((module, name, value))
         if inspect.ismethod(value):
             return value.__func__.__get__(self) if value.__self__ is module else _refuse()
         return value if callable(value) or isinstance(value, bool | str | None) else _refuse()
 
 
-def _run(module: torch.nn.Module, known: dict[str, Any], x: _Symbol) -> _Symbol:
+def _run(module: Any, known: dict[str, Any], x: _Symbol, read: Settings) -> _Symbol:
     forward = type(module).forward
     if "forward" in vars(module) or len(inspect.signature(forward).parameters) != 2:
         raise _Unknown
-    result = forward(_StandIn(module, known, x), x)
+    result = forward(_StandIn(module, known, x, read), x)
     return result if isinstance(result, _Symbol) else _refuse()
 
 
-def _traced(module: torch.nn.Module, known: dict[str, Any], x: _Symbol) -> _Symbol | None:
+def _traced(module: Any, known: dict[str, Any], x: _Symbol, read: Settings) -> _Symbol | None:
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            return _run(module, known, x)
+            return _run(module, known, x, read)
     except Exception:  # the model's own code, which may reject a symbol in any way
         return None
 
@@ -147,7 +158,7 @@ def as_rms_norm(module: torch.nn.Module) -> RmsNorm | None:
     for given in itertools.product(FLOATS, FLOATS):
         exact = (*given, torch.float32)
         x, weight = _Symbol("x", given[0], exact), _Symbol("weight", given[1], exact)
-        if (y := _traced(module, {"weight": weight}, x)) is None:
+        if (y := _traced(module, {"weight": weight}, x, [])) is None:
             return None
         formulas.add(y.formula)
         dtypes[x.dtype, weight.dtype] = y.dtype
@@ -167,6 +178,7 @@ class GatedMlp(NamedTuple):
     up: str
     down: str
     activation: str
+    settings: Settings
 
 
 def as_gated_mlp(module: torch.nn.Module, linears: Collection[str]) -> GatedMlp | None:
@@ -175,10 +187,12 @@ def as_gated_mlp(module: torch.nn.Module, linears: Collection[str]) -> GatedMlp 
     def layer(name: str) -> Callable[[_Symbol], _Symbol]:
         return lambda x: _Symbol((name, x.formula), x.dtype, ())
 
-    y = _traced(module, {name: layer(name) for name in linears}, _Symbol("x", torch.float32, ()))
+    read: Settings = []
+    x = _Symbol("x", torch.float32, ())
+    y = _traced(module, {name: layer(name) for name in linears}, x, read)
     for gate, up, down in itertools.permutations(linears, 3) if y is not None else ():
         for (function, *options), activation in _GATED.items():
             hidden = _formula("mul", (function, (gate, "x"), *options), (up, "x"))
             if y is not None and y.formula == (down, hidden):
-                return GatedMlp(gate, up, down, activation)
+                return GatedMlp(gate, up, down, activation, read)
     return None

@@ -21,7 +21,7 @@ from .._core.plan import chain_of
 from ..module._base import GemmModule, prepared_input
 from . import dataflow
 from .classes import Converted, become, only_argument
-from .formulas import as_gated_mlp
+from .formulas import GatedMlp, as_gated_mlp
 from .layers import Linear, OriginalKeys, Projected
 
 CHILD = "fused"  # the name of a `Fused` in the module whose layers it runs
@@ -71,6 +71,7 @@ class _Part(NamedTuple):
         return not (
             parent._modules.get(self.name) is not self.module
             or type(module).forward is not self.forward
+            or type(module).__call__ is not nn.Module.__call__
             or "forward" in module.__dict__
             or (self.chain is not None and module._chain is not self.chain)
             or (module._forward_hooks and not may_have_forward_hooks)
@@ -89,15 +90,12 @@ class Fusion:
     """`norm`, then either all of `consumer`, or the layers of it that read the norm's output."""
 
     def __init__(
-        self,
-        block: Any,
-        handover: dataflow.Handover,
-        names: list[list[str]],
-        activation: str | None,
+        self, block: Any, handover: dataflow.Handover, names: list[list[str]], mlp: GatedMlp | None
     ) -> None:
         self.norm_name, self.consumer_name, argument = handover
         self.norm, consumer = block._modules[self.norm_name], block._modules[self.consumer_name]
-        self.is_whole = activation is not None
+        self.is_whole = mlp is not None
+        activation, self._settings = (mlp.activation, mlp.settings) if mlp else (None, [])
         gemms = [{name: consumer._modules[name] for name in group} for group in names]
         self.gemms = [list(layers.values()) for layers in gemms]
         self.fused = Fused(self.norm, gemms, activation).train(consumer.training)
@@ -112,6 +110,8 @@ class Fusion:
         intact = self._consumer.is_intact(block, self._hides_input)
         for part in self._parts:
             intact = intact and part.is_intact(block, False)
+        for module, name, value in self._settings:
+            intact = intact and getattr(module, name, self) is value
         for first, *others in self.gemms if intact else ():
             for layer in others:
                 intact = intact and (layer.bias is None) == (first.bias is None)
@@ -119,9 +119,12 @@ class Fusion:
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         x = prepared_input("input", only_argument(self.norm, args, kwargs))
-        gamma = self.norm.weight
-        if not compute_dtype(x)[1] and x.dtype != gamma.dtype:
-            dtype = self.norm._output_dtype(x)
+        gamma, (dtype, autocasts) = self.norm.weight, compute_dtype(x)
+        mixed = not autocasts and x.dtype != gamma.dtype
+        dtype = self.norm._output_dtype(x) if mixed else dtype
+        if dtype == torch.float16 and x.dtype != dtype:  # x may fit only once it is normalized
+            return self._consumer.module(self.norm(x)) if self.is_whole else self.norm(x)
+        if mixed:
             x, gamma = x.to(dtype), gamma.to(dtype)
         tensors = [x, gamma, None]
         for layers in self.gemms:
@@ -195,7 +198,7 @@ def fuse(block: Any, norm_name: str) -> Fusion | str:
     if isinstance(fusion, str):
         return fusion
     if not fusion.is_intact(block):
-        return f"it or {handover.consumer} has hooks, a replaced forward, or only some biases"
+        return f"it or {handover.consumer} has hooks, a replaced call, or only some biases"
     if not isinstance(block, Block):
         become(block, Block, {"_fusions": ()})
     block._fusions += (fusion,)
@@ -209,7 +212,7 @@ def _fusion_for(block: Any, handover: dataflow.Handover, consumer: Any) -> Fusio
     mlp = None if any(child._modules for child in others) else as_gated_mlp(consumer, linears)
     # A gate of one feature would broadcast.
     if mlp and len({consumer._modules[name].out_features for name in (mlp.gate, mlp.up)}) == 1:
-        return Fusion(block, handover, [[mlp.gate, mlp.up], [mlp.down]], mlp.activation)
+        return Fusion(block, handover, [[mlp.gate, mlp.up], [mlp.down]], mlp)
     readers = dataflow.readers_of(type(consumer).forward, handover.argument)
     if not readers:
         return f"{type(consumer).__name__} is not seen to pass it to linear layers alone"

@@ -182,6 +182,8 @@ def _maker_for_class(module: nn.Module) -> Maker | str | None:
     kind, own = type(module), dict(module.named_parameters(recurse=False))
     if isinstance(module, StatelessModule):
         return None
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is compiled by TorchScript" if own else None
     for base, maker in _MAKERS.items():
         if isinstance(module, base):
             same = kind.forward is base.forward and kind.__call__ is base.__call__
