@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import math
+import re
 import sys
 from html.parser import HTMLParser
 
@@ -273,6 +274,18 @@ def test_files_are_written_after_a_divergence(device, tmp_path, capsys):
     assert (["td"], name) in page.texts and page.tags.count("script") == 1
     assert not {"src", "href"} & page.attributes and "url(" not in source
     assert page.tags.count("figure") == 4 and "idle&lt;b&gt;" in source and 'nan"' not in source
+
+
+def test_the_page_shows_growth_before_a_late_peak_and_shortens_long_labels(tmp_path):
+    model = nn.ModuleDict({"long_" * 30 + "end": te.Linear(32, 32, device="cpu")})
+    with NumericsReport(model, tmp_path / "page", 0):
+        for size in (1.0, 1e3, 1e6, 1e30):
+            next(model.children())(torch.full((1, 32), size))
+    source = (tmp_path / "page.html").read_text("utf-8")
+    line = re.search(r'<polyline class="input" points="(.*?)"', source)[1]
+    assert [point.split(",")[1] for point in line.split()] == ["18.0", "16.5", "15.0", "3.0"]
+    label = re.search(r'class="name".*?>(.*?)<', source)[1]
+    assert len(label) < 40 and label.endswith("long_end")
 
 
 def test_odd_tensors(device, tmp_path):

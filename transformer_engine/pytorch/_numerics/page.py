@@ -25,7 +25,7 @@ def _row(tensor: TensorNumerics) -> str:
     flags = [tensor.first_nonfinite is not None]
     flags += [getattr(tensor, measure) >= least for measure, least in _NOTABLE.items()]
     numbers = (f'<td class="n{" bad" * flag}">{n}</td>' for n, flag in zip([amax, *shares], flags))
-    sparks = (plots.over_calls(tensor.history[m], tensor.tensor) for m in ("amax", "error"))
+    sparks = (plots.over_calls(tensor, measure) for measure in ("amax", "error"))
     return (
         f'<tr><td class="layer">{layer}</td><td><i class="{tensor.tensor}"></i>{label}</td>'
         f"<td>{format}</td>{''.join(numbers)}{''.join(f'<td>{s}</td>' for s in sparks)}</tr>"
@@ -52,7 +52,7 @@ def render(
     missing = escape(", ".join(map(text.printable, unseen)))
     template = Template(Path(__file__).with_name("page.html").read_text("utf-8"))
     return template.substitute(
-        counts=f"Layers: {len(ranking)} · Tensors: {len(tensors)} · Calls of each: up to {calls}",
+        counts=f"Layers: {len(ranking)} · Tensors: {len(tensors)} · Calls: up to {calls}",
         verdict=escape(text.verdict(ranking[0])) if ranking else "Nothing was recorded.",
         worst=_table(ranking[:10], "worst"),
         legend="".join(f'<span><i class="{name}"></i>{name}</span>' for name in TENSORS),

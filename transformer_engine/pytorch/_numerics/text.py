@@ -22,10 +22,14 @@ def share(value: float) -> str:
     return "<0.01%" if 0 < value < 1e-4 else f"{value:.2%}" if value else "0"
 
 
+def magnitude(value: float) -> str:
+    return "NaN" if math.isnan(value) else f"{value:.3g}"
+
+
 def cells(t: TensorNumerics) -> list[str]:
     """Under `COLUMNS`."""
     shares = map(share, (t.clipped, t.flushed, t.error))
-    return [printable(t.layer), t._label, printable(t.format), f"{t.amax:.3g}", *shares]
+    return [printable(t.layer), t._label, printable(t.format), magnitude(t.amax), *shares]
 
 
 def verdict(worst: TensorNumerics) -> str:
@@ -39,7 +43,7 @@ def verdict(worst: TensorNumerics) -> str:
     measure = next(name for name in MEASURES[1:] if getattr(worst, name) == worst._loss)
     call = worst.history[measure].index(worst._loss)
     loss = f"{share(worst._loss)} {measure}"
-    return f"The largest loss, {loss}, was in {where}, in its call {call} (from 0)."
+    return f"The worst cast, with {loss}, was that of {where}, in its call {call} (from 0)."
 
 
 def summary(ranking: Sequence[TensorNumerics], count: int, unseen: Sequence[str]) -> str:
