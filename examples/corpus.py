@@ -52,7 +52,7 @@ class Corpus:
 def load_corpus(path: Path | None, sequence: int) -> Corpus:
     """Read `path`, or else Python's own help topics, and hold out a tenth from all over it."""
     name = "Python's help topics" if path is None else str(path)
-    text = _help_topics() if path is None else _read(path)
+    text = read_text(path)
     least = _HELD_OUT_EVERY * (sequence + 1) + _PIECES
     if len(text) < least:
         raise TextError(f"{name} has {len(text)} bytes, but this model needs at least {least}")
@@ -61,6 +61,11 @@ def load_corpus(path: Path | None, sequence: int) -> Corpus:
     train = np.concatenate([piece for i, piece in enumerate(pieces) if i not in held])
     held_out = _windows(np.concatenate([pieces[i] for i in held]), sequence + 1)
     return Corpus(name, hashlib.sha256(text).hexdigest()[:16], sequence, train, held_out)
+
+
+def read_text(path: Path | None) -> bytes:
+    """The text in `path`, or else Python's own help topics."""
+    return _help_topics() if path is None else _read(path)
 
 
 def printable(sample: bytes) -> str:

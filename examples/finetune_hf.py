@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from corpus import TextError, _help_topics, _read, printable
+from corpus import TextError, printable, read_text
 from llama_command import RECIPES, exit_status, usable_recipes
 from llama_runs import Stopped
 from torch import Tensor
@@ -83,7 +83,7 @@ def load(name: str, sequence: int) -> tuple[Any, Any]:
 
 def read(path: Path | None) -> str:
     try:
-        return (_help_topics() if path is None else _read(path)).decode().replace("\r", "\n")
+        return read_text(path).decode().replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise TextError(f"{path} is not UTF-8 at byte {error.start}; save it as that") from None
 
