@@ -54,6 +54,10 @@ def become(module: Any, mixin: Any, state: dict[str, Any]) -> None:
     vars(module).update(state | vars(module))
 
 
+def original_class(module: Any) -> Any:
+    return getattr(type(module), "_original", type(module))
+
+
 def only_argument(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Models name a layer's one input in many ways."""
     given = (*args, *kwargs.values())

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..module._base import GemmModule
 from . import dataflow, fusion, layers
+from .classes import original_class
 
 Filter = Callable[[str, nn.Module], bool]
 
@@ -131,7 +132,7 @@ def _never_called(model: nn.Module) -> dict[nn.Module, str]:
         child: f"{type(parent).__name__} uses its weight and never calls it"
         for parent in model.modules()
         for name, child in parent.named_children()
-        if name in dataflow.bypassed(getattr(type(parent), "_original", type(parent)))
+        if name in dataflow.bypassed(original_class(parent))
         or isinstance(parent, nn.MultiheadAttention)
     }
 

@@ -20,7 +20,7 @@ from .._core.dense import Dense
 from .._core.plan import chain_of
 from ..module._base import GemmModule, prepared_input
 from . import dataflow
-from .classes import Converted, become, only_argument
+from .classes import Converted, become, only_argument, original_class
 from .formulas import GatedMlp, as_gated_mlp
 from .layers import Linear, OriginalKeys, Projected
 
@@ -187,7 +187,7 @@ def fuse(block: Any, norm_name: str) -> Fusion | str:
         return "the forward of its parent has been replaced"
     if isinstance(block._modules.get(CHILD), Fused):
         return "its parent is part of another fusion"
-    handovers = dataflow.handovers(getattr(block, "_original", type(block)).forward)
+    handovers = dataflow.handovers(original_class(block).forward)
     handover = next((each for each in handovers if each.producer == norm_name), None)
     consumer = handover and block._modules.get(handover.consumer)
     if handover is None or consumer is None:
