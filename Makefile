@@ -19,7 +19,7 @@ EXTRAS_lint := dev,examples,jax
 EXTRAS_all := build,clients,dev,examples,jax,test
 
 .PHONY: help venv build demo test sanitize doubles hip test-hip test-gpu test-install downstream
-.PHONY: lint format clean
+.PHONY: bench lint format clean
 .NOTPARALLEL:
 
 help: ## list the targets
@@ -39,6 +39,9 @@ build: .venv/ready-build ## build the core into the source tree
 
 demo: .venv/ready-demo build ## train a small Llama in bf16 and FP8; ARGS go to the script
 	"$(BIN)/python" examples/train_llama.py $(ARGS)
+
+bench: .venv/ready-demo build ## time the library and each installed peer; ARGS go to the script
+	"$(BIN)/python" benchmarks/run.py $(ARGS)
 
 # LEVEL=2 adds several ranks and the client libraries; 3, the sanitizers and the builds for AMD cards.
 ifeq ($(filter $(LEVEL),1 2 3),)
