@@ -85,11 +85,9 @@ def adam(who: str, _: str, shape: Shape, kind: str) -> Case:
     params = [torch.nn.Parameter(each.clone()) for each in first]
     for param, grad in zip(params, grads):
         param.grad = grad.clone()
-    masters: Any = {
-        "master_weights": "bf16" in kind,
-        "store_param_remainders": "remainders" in kind,
-    }
-    ours = partial(te.optimizers.FusedAdam, **masters)
+    masters, remainders = "bf16" in kind, "remainders" in kind
+    options: Any = {"master_weights": masters, "store_param_remainders": remainders}
+    ours = partial(te.optimizers.FusedAdam, **options)
     make: Any = ours if who == "te" else partial(torch.optim.AdamW, fused=True)
     optimizer = make(params, lr=0.1, weight_decay=0.0)
 
@@ -104,7 +102,7 @@ def adam(who: str, _: str, shape: Shape, kind: str) -> Case:
         return list(first.float() - 0.1 * (steps + 1) * direction)
 
     # The gradient is read, and the parameter and its states are also written, or only written.
-    size = 26 if "remainders" in kind else 28
+    size = 26 if remainders else 28
     return Case(step, expected, 0.005, {"bytes": size * first.numel()})
 
 

@@ -48,6 +48,8 @@ class Process:
             self.facts = {"failed": f"{args.vendor} imports our engine, {args.ours}"}
         elif self.facts.get("gpu") is False and kind != "cpu" and not args.tiny:
             self.facts = {"skipped": "there is no GPU; --tiny runs without one"}
+        elif "device" in self.facts and not vendor:
+            print(self.facts["device"], flush=True)
 
     def ask(self, *request: Any) -> Cell:
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
