@@ -108,10 +108,12 @@ class Installs:
     def other_torch(self, other: str) -> str:
         wheel = self.built_wheel()
         if os.sep in other:
-            environment = Environment(self.folder / "other").create()
+            environment = Environment(self.folder / "other")
             script = "import os, torch; print(os.path.dirname(torch.__path__[0]))"
             if not (packages := machine.output_of(other, "-c", script)):
                 raise Failed(f"{other} cannot import torch")
+            # By that interpreter, through which conda's PyTorch finds its libraries.
+            subprocess.run([other, "-m", "venv", environment.folder], check=True)
             environment.share("shared_torch", Path(packages))
         else:
             environment = self.fresh("other", other)
