@@ -82,8 +82,8 @@ class ParallelModule(GemmModule):
         self._cached_weights = (None, None)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        super()._apply(*arguments, **options)
-        _parameters.quantize_again(self, self._specs, self._weight_format)
+        with _parameters.staying_quantized(self, self._specs, self._weight_format):
+            super()._apply(*arguments, **options)
         return self
 
     def _fork_rng(self) -> Any:

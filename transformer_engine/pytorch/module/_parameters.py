@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -92,6 +92,8 @@ def initialize(
                 spec.initializer(values)
                 if values is not parameter:
                     parameter.copy_(values)
+                    if weight_format:
+                        weight_format.keep_initial_values(parameter, values)
         if weight_format and spec.random and type(parameter) is torch.nn.Parameter:
             parameter = weight_format.parameter(parameter, parameter.requires_grad)
             setattr(module, name, parameter)
@@ -102,11 +104,15 @@ def initialize(
             parameter.sequence_parallel = spec.sequence_parallel
 
 
-def quantize_again(
+@contextlib.contextmanager
+def staying_quantized(
     module: torch.nn.Module, specs: dict[str, Spec], weight_format: WeightFormat | None
-) -> None:
-    """After a move, in which PyTorch may have replaced a quantized weight by a plain one."""
-    weights = (getattr(module, name) for name, spec in specs.items() if spec.random)
-    if weight_format and any(type(weight) is torch.nn.Parameter for weight in weights):
+) -> Iterator[None]:
+    """Around a move, in which PyTorch may replace a quantized weight by a plain one. A weight that
+    was plain already is the user's, and may be tied to another."""
+    held = [name for name in specs if hasattr(module._parameters.get(name), "_operand")]
+    yield
+    if weight_format:
+        lost = {n: specs[n] for n in held if type(module._parameters[n]) is torch.nn.Parameter}
         again = weight_format._replace(keeps_initial_values=False)
-        initialize(module, specs, defer=True, weight_format=again)
+        initialize(module, lost, defer=True, weight_format=again)

@@ -24,11 +24,14 @@ class WeightFormat(NamedTuple):
         """Per-tensor scales are measured at each write, since a history would lag behind it."""
         quantized = quantizer_for(self.cast, values.device)(values.detach())
         weight: Any = torch.nn.Parameter(quantized, requires_grad)
+        self.keep_initial_values(weight, values)
+        return weight
+
+    def keep_initial_values(self, weight: Any, values: Tensor) -> None:
         if self.keeps_initial_values and not values.is_meta:
             kept = {"values": values.detach().cpu()}
             weight.get_high_precision_init_val = lambda: kept.get("values")
             weight.clear_high_precision_init_val = kept.clear
-        return weight
 
 
 class _Local(threading.local):

@@ -16,7 +16,7 @@ from ..._checks import check_size, divide
 from ..._scaling import region
 from ..._scaling.custom import QuantizerRole
 from ...module._base import GemmModule
-from ...module._parameters import Spec, quantize_again
+from ...module._parameters import Spec, staying_quantized
 from ...tensor import _model_init
 from .._flow import Flow
 from .._joining import piece_of
@@ -60,8 +60,8 @@ class WithWeights(WithParameters, GemmModule):
         return super()._fork_rng() if self._rng_tracker is None else self._rng_tracker().fork()
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        super()._apply(*arguments, **options)
-        quantize_again(self, self._specs, self._weight_format)
+        with staying_quantized(self, self._specs, self._weight_format):
+            super()._apply(*arguments, **options)
         return self
 
     def _is_traceable(self) -> bool:
