@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from conftest import cpu_as
 from test_quantizers import E4M3, QUANTIZERS
 from training import error
+from triton_attention import DEVICE, only_triton
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
@@ -477,3 +478,20 @@ def test_a_change_to_the_angles_before_the_backward_pass_is_noticed(device):
     angles.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         q.sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["post_scale_bias", "alibi"])
+def test_the_flash_kernels_take_quantized_biases_and_gradients(kind):
+    """A projection with `fp8_grad` sends attention such a gradient."""
+    quantizer, x = QUANTIZERS["current"](DEVICE), torch.randn(4, 1, 2, 16, device=DEVICE)
+    name, shape = (
+        ("alibi_slopes", (2,)) if kind == "alibi" else ("core_attention_bias", (1, 2, 4, 4))
+    )
+    given = [quantizer(torch.randn(size, device=DEVICE)) for size in (shape, (4, 1, 32))]
+    x, found = x.requires_grad_(), []
+    with only_triton():
+        for bias, grad in (given, [each.dequantize() for each in given]):
+            options = {"core_attention_bias_type": kind, name: bias}
+            y = te.DotProductAttention(2, 16)(x, x, x, **options)
+            found.append(torch.cat([y.view_as(x), *torch.autograd.grad(y, x, grad)]))
+    assert torch.equal(*found)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checks import prepared_input
 from ._operands import aligned
 from ._packing import Span, is_packed, is_square, pack, spans_of
 from ._request import Request
@@ -59,7 +60,7 @@ def _with_gradient(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 def _dense(grad: Tensor) -> Tensor:
     """AITER 0.1.7 reads it with the strides of the output, and flash-attn trusts its address."""
-    grad = grad.contiguous()
+    grad = prepared_input("grad", grad).contiguous()
     return grad.clone() if grad.storage_offset() % 8 else grad
 
 

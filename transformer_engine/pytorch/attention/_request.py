@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...common._attention_rules import Problem, why_no_library
 from ...common._checks import check_window, switch
-from .._checks import check_choice, check_tensor
+from .._checks import check_choice, check_tensor, prepared_input
 from ._sequences import check_device, check_offsets, free_to_read
 
 MASK_TYPES = (
@@ -358,9 +358,11 @@ def _check_bias(request: Request, extent: Extent, batch: int) -> None:
         if kind != "alibi":
             raise ValueError(f"alibi_slopes needs core_attention_bias_type 'alibi', not {kind!r}")
         check_tensor("alibi_slopes", slopes)
+        request.slopes = prepared_input("alibi_slopes", slopes)
         _check_broadcast("alibi_slopes", slopes, (batch, extent.heads), extent)
     if bias is not None:
         check_tensor("core_attention_bias", bias)
+        request.bias = prepared_input("core_attention_bias", bias)
         sq = request.queries.longest if extent.batch is None else extent.queries // extent.ranks
         skv = request.keys.longest if extent.batch is None else extent.keys
         if sq is None or skv is None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._backend.flash.ops import Problem, flash_ops
+from .._checks import prepared_input
 from . import _fp8, _triton_twice
 
 _ENOUGH_KEYS = 1 << 16  # over all heads and sequences, to fill a card
@@ -138,7 +139,7 @@ class FlashAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         call, saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:7]
-        operands, rest = saved[:3], saved[6:10]
+        operands, rest, dout = saved[:3], saved[6:10], prepared_input("grad", dout)
         if call.fp8:  # the gradient of what was computed, so that the weights still sum to 1
             operands = _fp8.dequantize(operands, saved[3:6], ctx.shapes, ctx.by_columns, dout.dtype)
         problem = call.problem(*operands, *saved[10:])

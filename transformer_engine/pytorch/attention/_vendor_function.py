@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from ...common._attention_rules import Problem, needs_counter
 from ...common._op_table import AttentionLibrary
 from .._backend import ops_for
+from .._checks import prepared_input
 from ._operands import aligned
 
 
@@ -59,7 +60,7 @@ class VendorAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         call, (q, k, v, out, lse, *extras) = ctx.call, ctx.saved_tensors
         problem = call.problem
-        dout = dout.contiguous()
+        dout = prepared_input("grad", dout).contiguous()
         if not torch.compiler.is_compiling():  # which cannot read a gradient's strides
             dout = aligned(dout)
         dq, dk, dv = _gradients(call, q, k)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..._backend.flash.ops import Problem
+from ..._checks import prepared_input
 from ..._collectives import Group, all_reduce
 from .blocks import Block, Fused, Total, Unfused, divisor
 from .split import Split
@@ -125,6 +126,7 @@ class RingAttention(torch.autograd.Function):
             for x, needed in zip((t.q, t.bias, t.slopes), needs[2:])
         )
         assert dq is not None
+        dout = prepared_input("grad", dout)
         totals = [Total(*each) for each in zip(*(_pieces(plan, x) for x in (out, dout, log_sums)))]
         for step in range(plan.split.ranks):
             rank, kv = transport.take(step)
