@@ -174,3 +174,22 @@ def test_a_compiled_evaluation_under_another_recipe_leaves_the_scales_alone(devi
 
     got = train(model, under("delayed")(compiled), between=evaluate)
     assert_same_run(got, eager_run(device, "delayed"))
+
+
+@pytest.mark.parametrize("use", ["dequantize", "quantize", "linear", "norm", "fp8_output"])
+def test_a_quantized_input_keeps_its_gradient(device, use):
+    quantizer = te.Float8CurrentScalingQuantizer(te.DType.kFloat8E4M3, device)
+    linear, norm = te.Linear(32, 32, device=device), te.RMSNorm(32, device=device)
+    function = {
+        "dequantize": lambda x: x.dequantize(),
+        "quantize": lambda x: quantizer(x),
+        "linear": linear,
+        "norm": norm,
+        "fp8_output": lambda x: linear(linear(x, fp8_output=True)),
+    }[use]
+
+    def gradient(function):
+        x = batch(0, device)
+        return torch.autograd.grad(under("current")(function)(quantizer(x)).square().sum(), x)
+
+    assert_same_run(gradient(torch.compile(function, backend="aot_eager")), gradient(function))

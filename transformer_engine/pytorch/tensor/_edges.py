@@ -15,7 +15,7 @@ from torch import Tensor
 from ...common._formats import Cast, Fp4Cast, Fp8, Scaling
 from .._core.function import Call, apply_eagerly
 from ..constants import DType
-from ._tensor import StraightThrough
+from ._tensor import straight_through
 from .float8_blockwise_tensor import Float8BlockQuantizer
 from .float8_tensor import Float8CurrentScalingQuantizer
 from .identity_tensor import IdentityQuantizer
@@ -31,7 +31,7 @@ def _through(quantizer: Any, x: Tensor) -> Tensor:
         result = quantizer(values)
         return result if isinstance(result, Tensor) else result.dequantize().to(values.dtype)
 
-    return StraightThrough.apply(x, cast)
+    return straight_through(x, cast)
 
 
 def quantizer_for(cast: Any, device: torch.device) -> Callable[[Tensor], Tensor]:

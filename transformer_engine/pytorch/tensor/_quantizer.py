@@ -17,7 +17,7 @@ from .._core.operand import Operand, Request, allocate
 from ..constants import DType
 from . import _views
 from ._operands import forms_of, same_kind
-from ._tensor import QuantizedTensor, StraightThrough, check_source
+from ._tensor import QuantizedTensor, check_source, straight_through
 
 
 class Quantizer:
@@ -70,7 +70,7 @@ class Quantizer:
             result = self.quantize_impl(x)
             return result if dtype is None else _computing_in(result, dtype)
 
-        return cast(tensor.detach()) if self.internal else StraightThrough.apply(tensor, cast)
+        return cast(tensor.detach()) if self.internal else straight_through(tensor, cast)
 
     def quantize_impl(self, tensor: Tensor) -> Any:
         """The quantized tensor or storage. `quantize` adds the checks and the gradient."""

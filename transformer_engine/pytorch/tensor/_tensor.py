@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _DATA: Any = Tensor.data
 
 
-class StraightThrough(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
     """Gradients pass a cast unchanged."""
 
     @staticmethod
@@ -32,6 +32,12 @@ class StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+def straight_through(x: Tensor, cast: Callable[[Tensor], Tensor]) -> Any:
+    """The compiler takes a quantized tensor for a plain object, and would drop its gradient."""
+    apply = _StraightThrough.apply
+    return (torch.compiler.disable(apply) if torch.compiler.is_compiling() else apply)(x, cast)
 
 
 class _OperandOfView:
@@ -89,7 +95,7 @@ class QuantizedTensor(Tensor, Quantized):
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a plain tensor of `dtype`, or of its own. Gradients pass through."""
         check_choice("dtype", dtype, (None, *FLOATS))
-        return StraightThrough.apply(self, lambda t: t._decode(False, dtype or t.dtype))
+        return straight_through(self, lambda t: t._decode(False, dtype or t.dtype))
 
     def quantize_(self, tensor: Tensor, *, noop_flag: Tensor | None = None) -> QuantizedTensor:
         """Replace the values with those of `tensor`, of the same shape, unless `noop_flag` is 1."""
