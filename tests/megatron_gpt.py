@@ -43,14 +43,18 @@ def shim_megatron_cuda_calls_for_cpu():
         return real(*args, **kwargs)
 
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+    from megatron.core.transformer.moe import token_dispatcher
 
     for factory in ("tensor", "zeros", "arange"):
         patch(torch, factory, on_cpu)
     patch(torch.cuda, "current_device", lambda _: "cpu")
     for name in ("synchronize", "current_stream", "stream", "Stream", "get_rng_state"):
         patch(torch.cuda, name, lambda *_: mock.MagicMock())
-    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = mock.MagicMock()
+    token_dispatcher.MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = mock.MagicMock()
+    # It turns the sizes of an all-to-all into NumPy's only on their way from a GPU.
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda x, as_numpy=False, **_: (
+        x.numpy() if as_numpy and torch.is_tensor(x) else x
+    )
     patch(torch.Tensor, "cuda", lambda _, tensor, **options: tensor)
     patch(torch.Tensor, "record_stream", lambda *_: None)
     # The optimizer recognises parameters by their CUDA type names.
@@ -113,7 +117,10 @@ def build(fp8, moe, seed, **switches):
         params_dtype=torch.bfloat16,
         tensor_model_parallel_size=tp,
         sequence_parallel=tp > 1,
-        context_parallel_size=dist.get_world_size() // tp,
+        context_parallel_size=parallel_state.get_context_parallel_world_size(),
+        expert_model_parallel_size=parallel_state.get_expert_model_parallel_world_size(),
+        pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
+        pipeline_dtype=torch.bfloat16,
         apply_rope_fusion=True,
         transformer_impl="transformer_engine",
         finalize_model_grads_func=finalize_model_grads,
@@ -126,7 +133,11 @@ def build(fp8, moe, seed, **switches):
         use_te_op_fuser=config.use_transformer_engine_op_fuser,
         use_te_activation_func=config.use_te_activation_func,
     )
-    gpt = GPTModel(config, spec, VOCAB, SEQ, position_embedding_type="rope")
+    ends = {
+        "pre_process": parallel_state.is_pipeline_first_stage(),
+        "post_process": parallel_state.is_pipeline_last_stage(),
+    }
+    gpt = GPTModel(config, spec, VOCAB, SEQ, position_embedding_type="rope", **ends)
     # Real runs accumulate into `main_grad`. The config switch would also demand Apex for
     # the output layer, so it is turned on for the Transformer Engine layers alone.
     for module in gpt.modules():
@@ -198,7 +209,9 @@ def train_step(model, optimizer, text, step):
         forward_only=False,
     )
     assert optimizer.step()[0], f"the optimizer skipped step {step}"
-    return float(sum(result["loss"] for result in results) / len(results))
+    loss = torch.tensor(sum(result["loss"] for result in results) / MICROBATCHES)
+    dist.all_reduce(loss, group=parallel_state.get_pipeline_model_parallel_group())  # the last's
+    return loss.item()
 
 
 def snapshot(gpt):

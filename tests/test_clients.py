@@ -28,8 +28,12 @@ def train_megatron(folder):
         )
         assert losses == pytest.approx(want, rel=0.01), recipe
     megatron_gpt.check_operations()
-    megatron_gpt.divide(context_parallel_size=2)
-    assert megatron_gpt.train("delayed", False, 3) == pytest.approx(dense[:3], rel=0.002)
+    for kind in ("pipeline_model_parallel_size", "context_parallel_size"):
+        megatron_gpt.divide(**{kind: 2})
+        assert megatron_gpt.train("delayed", False, 3) == pytest.approx(dense[:3], rel=0.002), kind
+    all_experts = megatron_gpt.train("delayed", True, 3)
+    megatron_gpt.divide(context_parallel_size=2, expert_model_parallel_size=2)
+    assert megatron_gpt.train("delayed", True, 3) == pytest.approx(all_experts, rel=0.002)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="megatron-core is absent")
