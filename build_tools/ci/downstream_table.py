@@ -37,7 +37,7 @@ def client(repository: str, package: str, module: str, options: str = "") -> Pro
         f'{PIP} {options} "{package}$PIN"',
         f'{PIP} {options} "$SOURCE"',
         imported(module),
-        f"{PYTEST} tests/test_clients.py -k {module.partition('.')[0]}",
+        f"{PYTEST} tests/test_clients.py -k {module}",
     )
 
 
@@ -62,9 +62,12 @@ _FLASH = f"FLASH_ATTENTION_FORCE_BUILD=TRUE {PIP} --no-build-isolation"
 _TORCH_TESTS = "modules,scaling,transformer,attention,checkpoints,compile,ops,optimizers"
 
 PROJECTS = {
-    # It asks for Python 3.12, but the part that the tests use runs on older ones too.
-    "megatron": client(
-        "NVIDIA/Megatron-LM", "megatron-core", "megatron.core", "--no-deps --ignore-requires-python"
+    # It asks for Python 3.12. On older ones only the tests can import it, so pip gives its version.
+    "megatron": replace(
+        client(
+            "NVIDIA/Megatron-LM", "megatron-core", "megatron", "--no-deps --ignore-requires-python"
+        ),
+        version="python -m pip show megatron-core | sed -n 's/^Version: //p'",
     ),
     "accelerate": client("huggingface/accelerate", "accelerate", "accelerate"),
     "lightning": client("Lightning-AI/pytorch-lightning", "lightning", "lightning"),
