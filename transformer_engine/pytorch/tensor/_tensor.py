@@ -34,7 +34,7 @@ class _StraightThrough(torch.autograd.Function):
         return grad, None
 
 
-def straight_through(x: Tensor, cast: Callable[[Tensor], Tensor]) -> Any:
+def straight_through(x: Tensor, cast: Callable[[Any], Tensor]) -> Any:
     """The compiler takes a quantized tensor for a plain object, and would drop its gradient."""
     apply = _StraightThrough.apply
     return (torch.compiler.disable(apply) if torch.compiler.is_compiling() else apply)(x, cast)
