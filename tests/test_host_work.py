@@ -4,11 +4,11 @@ If a change needs more, time it with `benchmarks/layers.py` on a GPU before rais
 """
 
 import collections
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from call_events import profile
 from conftest import HOST_BUILD, cpu_as
 from training import under
 
@@ -45,12 +45,7 @@ def work_of(step):
                 function.__module__
             )
 
-    outer = sys.getprofile()
-    sys.setprofile(count)
-    try:
-        step()
-    finally:
-        sys.setprofile(outer)
+    profile(step, count)
     return counts["native"], counts["python"]
 
 

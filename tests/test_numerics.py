@@ -5,12 +5,12 @@ import copy
 import json
 import math
 import re
-import sys
 from html.parser import HTMLParser
 
 import pytest
 import torch
 import torch.distributed as dist
+from call_events import profile
 from ranks import collectives, on_ranks
 from test_convert import Block, check_sharding
 from torch import nn
@@ -305,13 +305,12 @@ def test_odd_tensors(device, tmp_path):
 
 def test_it_costs_nothing_when_off():
     def calls():
-        files = []
-        sys.setprofile(lambda frame, event, _: files.append((event, frame.f_code.co_name)))
-        try:
-            under("delayed")(model)(x).sum().backward()
-        finally:
-            sys.setprofile(None)
-        return files
+        events = []
+        profile(
+            lambda: under("delayed")(model)(x).sum().backward(),
+            lambda frame, event, _: events.append((event, frame.f_code.co_name)),
+        )
+        return events
 
     model, x = small_model("cpu"), batch(0, "cpu")
     report = recording(model)
