@@ -1,11 +1,10 @@
 // The fiber scheduler behind host.h.
 
-#include <ucontext.h>
-
 #include <memory>
 #include <mutex>
 #include <vector>
 
+#include "platform/host_context.h"
 #include "platform/platform.h"
 #include "platform/runtime.h"
 
@@ -15,13 +14,12 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 
-constexpr size_t kStackBytes = 64 << 10;
-
 enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 
+void fiber_main();
+
 struct Fiber {
-  ucontext_t context;
-  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  Context context{fiber_main};
   State state;
   float offered, received;
   int partner;
@@ -29,14 +27,14 @@ struct Fiber {
 
 std::mutex one_grid_at_a_time;  // shared memory is static
 std::vector<std::unique_ptr<Fiber>> fibers;
-ucontext_t scheduler;
+Context scheduler;
 const std::function<void()>* body;
 int lanes_in_wave = 32;
 
 void wait_as(State state) {
   Fiber& fiber = *fibers[threadIdx.x];
   fiber.state = state;
-  swapcontext(&fiber.context, &scheduler);
+  fiber.context.switch_to(scheduler);
 }
 
 void fiber_main() {
@@ -46,12 +44,6 @@ void fiber_main() {
   }
 }
 
-void start(Fiber& fiber) {
-  getcontext(&fiber.context);
-  fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
-  makecontext(&fiber.context, fiber_main, 0);
-}
-
 // Runs a wave, through its shuffles, up to a barrier or its end. No other wave moves meanwhile,
 // so a missing barrier gives a wrong result instead of passing by luck.
 State run_wave(int first) {
@@ -59,7 +51,7 @@ State run_wave(int first) {
   for (;;) {
     for (int i = first; i < end; ++i) {
       threadIdx.x = i;
-      swapcontext(&scheduler, &fibers[i]->context);
+      scheduler.switch_to(fibers[i]->context);
       if (fibers[i]->state != fibers[first]->state) throw std::logic_error("a wave diverged");
     }
     if (fibers[first]->state != State::kAtShuffle) return fibers[first]->state;
@@ -99,7 +91,7 @@ float shuffle_xor(float value, int mask) {
 void vendor::run_grid(unsigned blocks, int threads, const std::function<void()>& kernel) {
   const std::lock_guard<std::mutex> lock(one_grid_at_a_time);
   if (threads % kLargestWave) throw std::logic_error("a block must hold whole waves");
-  while (fibers.size() < size_t(threads)) start(*fibers.emplace_back(std::make_unique<Fiber>()));
+  while (fibers.size() < size_t(threads)) fibers.push_back(std::make_unique<Fiber>());
   body = &kernel;
   gridDim.x = blocks, blockDim.x = threads;
   try {
