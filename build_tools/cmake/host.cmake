@@ -11,4 +11,5 @@ if(TE_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   target_compile_options(te_core PUBLIC ${sanitize})
   target_link_options(te_core PUBLIC ${sanitize})
+  target_compile_options(te_core INTERFACE -O0)  # the bindings take long to optimize, and do little
 endif()

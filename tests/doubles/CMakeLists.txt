@@ -34,5 +34,6 @@ get_target_property(sources te_core SOURCES)
 list(FILTER sources EXCLUDE REGEX "gemm/host\\.cpp$")
 set_target_properties(te_core PROPERTIES SOURCES "${sources}")
 target_link_libraries(_native PRIVATE te_blaslt te_doubles)
+target_compile_options(_native PRIVATE -O0)  # the bindings take long to optimize, and do little
 
 include(attention.cmake OPTIONAL)
