@@ -7,10 +7,11 @@ It converts the model with one call, compares its perplexity with the original's
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
 import functools
+import itertools
 import math
-import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import Recipe
 
 _CALIBRATION_STEPS = 2
-_MASSIVE = 50  # times the median amax of the layers' inputs
+_ROUNDING = 0.026  # E4M3's relative error, as a root mean square
+_BUDGET = 0.01  # of loss, which is 1% of perplexity
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -117,30 +119,32 @@ def perplexity(model: Any, tokens: Tensor, batch: int, recipe: Recipe | None = N
     return torch.exp(torch.as_tensor(total) / len(tokens)).item()
 
 
-@torch.no_grad()
-def sensitive_layers(model: Any, tokens: Tensor) -> list[str]:
-    """The last block, whose errors reach the logits undamped, and the few layers whose inputs have
-    massive values, which multiply the rounding error of single weights."""
-    amaxes: dict[str, float] = {}
+def sensitive_layers(model: Any, tokens: Tensor) -> set[str]:
+    """The fewest layers without which rounding should raise the loss by less than `_BUDGET`.
 
-    def note(name: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
-        amaxes[name] = inputs[0].abs().max().item()
+    The estimate is half the variance that rounding each input and weight gives a token's loss.
+    """
+    calls: list[tuple[str, Tensor, Tensor, Tensor]] = []
 
-    modules = dict(model.named_modules())
+    def note(name: str, layer: Any, inputs: tuple[Tensor, ...], y: Tensor) -> None:
+        weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
+        calls.append((name, weight.detach(), inputs[0].detach(), y))
+
     with contextlib.ExitStack() as hooks:
-        for name, module in modules.items():
-            if type(module).__name__ in ("Linear", "Conv1D"):
-                hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, name)))
-        loss_on(model.eval(), tokens, None)
-    limit = _MASSIVE * statistics.median(amaxes.values())
-    stacks = {name: len(m) for name, m in modules.items() if isinstance(m, torch.nn.ModuleList)}
-    last = [f"{name}.{depth - 1}" for name, depth in stacks.items() if depth > 1][:1]
-    return [name for name, amax in amaxes.items() if amax > limit] + last
-
-
-def convert(model: Any, left_out: list[str]) -> None:
-    prefixes = tuple(f"{name}." for name in left_out)
-    print(te.convert(model, filter=lambda name, _: not f"{name}.".startswith(prefixes)))
+        for name, module in model.named_modules():
+            is_head = module is model.get_output_embeddings()
+            if type(module).__name__ in ("Linear", "Conv1D") and not is_head:
+                hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
+        loss = loss_on(model.eval(), tokens, None)
+    outputs = [y for *_, y in calls]
+    grads = torch.autograd.grad(loss, outputs, materialize_grads=True) if calls else ()
+    rises: dict[str, float] = collections.defaultdict(float)
+    for (name, weight, x, _), dy in zip(calls, map(Tensor.float, grads), strict=True):
+        gain = (dy @ weight).square() + dy.square() @ weight.square()
+        rises[name] += (gain * x.square()).sum().item() * tokens.numel() * _ROUNDING**2 / 2
+    names = sorted(rises, key=rises.__getitem__)
+    totals = itertools.accumulate(rises[name] for name in names)
+    return {name for name, total in zip(names, totals, strict=True) if total > _BUDGET}
 
 
 def calibrate(model: Any, batches: list[Tensor], recipe: Recipe) -> None:
@@ -175,7 +179,8 @@ def finetune(args: argparse.Namespace) -> None:
     print(f"Model: {args.model}, on {model.device}")
     print(f"Text:  {training.numel():,} tokens, and {held_out.numel():,} held out")
     original = perplexity(model, held_out, args.batch)
-    convert(model, [] if args.all_layers else sensitive_layers(model, batches[0]))
+    left_out = set() if args.all_layers else sensitive_layers(model, batches[0])
+    print(te.convert(model, filter=lambda name, _: name not in left_out))
 
     def measure(title: str, recipe: Recipe | None) -> None:
         value = perplexity(model, held_out, args.batch, recipe)

@@ -25,8 +25,9 @@ def model(tmp_path_factory):
     config = transformers.LlamaConfig(vocab_size=256, num_attention_heads=2, **sizes)
     torch.manual_seed(0)
     llama = transformers.LlamaForCausalLM(config)
-    llama.model.layers[0].self_attn.v_proj.weight.data[0] *= 1e3  # o_proj's input is massive
-    llama.model.layers[0].self_attn.o_proj.weight.data[:, 0] /= 1e3
+    attention = llama.model.layers[0].self_attn  # two large features cancel, unless rounded apart
+    attention.v_proj.weight.data[:2] = 1e4 * attention.v_proj.weight.data[0]
+    attention.o_proj.weight.data[:, 1] = -attention.o_proj.weight.data[:, 0]
     llama.save_pretrained(folder)
     return folder
 
@@ -57,8 +58,9 @@ def test_it_measures_trains_reports_and_saves(run, tmp_path):
     assert all(0 < abs(value / original - 1) < 0.03 for _, value in in_fp8)
     assert trained < 0.5 * original
     recorded = json.loads((tmp_path / "numerics.json").read_text())["tensors"]
-    converted = ["self_attn.q_proj+k_proj+v_proj", "mlp.gate_proj+up_proj", "mlp.down_proj"]
-    assert [t["layer"] for t in recorded[::3]] == [f"model.layers.0.{name}" for name in converted]
+    converted = ["self_attn.q_proj", "self_attn.k_proj", "mlp.gate_proj+up_proj", "mlp.down_proj"]
+    names = [t["layer"].removeprefix("model.layers.0.") for t in recorded[::3]]
+    assert names[:4] == converted and len(names) == 8
 
     _, again = run("--model", tmp_path / "tuned", "--steps", 0, "--all-layers", encoding="utf-16")
     assert "filter" in output.out and "filter" not in again.out
