@@ -89,8 +89,10 @@ hip: .venv/ready-build ## build a wheel for AMD cards into dist/, with or withou
 	build_tools/with-rocm.sh python -m build_tools.machine_code build/hip/wheel/*/_native.*.so
 	mkdir -p dist && cp build/hip/dist/*.whl dist && ls dist/*.whl
 
+# conftest.py would import the core of `make build`, which these tests do not need.
 test-hip: .venv/ready-test hip ## test that wheel's AITER library, and the machine-code checks
-	build_tools/with-rocm.sh python -m pytest tests/test_build_aiter.py tests/test_machine_code.py $(ARGS)
+	build_tools/with-rocm.sh python -m pytest --noconftest \
+	  tests/test_build_aiter.py tests/test_machine_code.py $(ARGS)
 
 test-gpu: .venv/ready-test ## one leg of the GPU matrix: ARGS="ARCH CARDS LEVEL"
 	"$(BIN)/python" -m build_tools.ci.gpu $(ARGS)
