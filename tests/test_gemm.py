@@ -5,13 +5,13 @@ loop, and Triton's interpreter.
 """
 
 import functools
-import importlib.util
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
+from triton_interpreter import interpreted
 
 from transformer_engine.common._arch import ARCHS
 from transformer_engine.common._formats import Fp8, Scaling
@@ -76,20 +76,11 @@ def workspace():
     return torch.empty(ARCH.workspace_mib << 20, dtype=torch.uint8, device=DEVICE)
 
 
-@functools.cache
-def interpreted_kernel():
-    """A second copy of the kernel, so that the first can still be compiled."""
-    spec = importlib.util.find_spec(triton_gemm_kernel.__name__)
-    module = importlib.util.module_from_spec(spec)
-    with mock.patch.dict("os.environ", TRITON_INTERPRET="1"):
-        spec.loader.exec_module(module)
-    return module.gemm_kernel
-
-
 def run_triton(*operands):
     if ON_GPU:
         return triton_gemm.gemm(*operands)
-    with mock.patch.object(triton_gemm, "gemm_kernel", interpreted_kernel()):
+    kernel = interpreted(triton_gemm_kernel.__name__).gemm_kernel
+    with mock.patch.object(triton_gemm, "gemm_kernel", kernel):
         return triton_gemm.gemm(*operands)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from triton_ahead import interpreted
+from triton_interpreter import interpreted
 
 from transformer_engine.common._arch import ARCHS
 from transformer_engine.common._formats import Fp8, Scaling

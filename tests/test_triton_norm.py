@@ -16,7 +16,7 @@ from conftest import GPUS, cpu_as
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_kernels import choices, spoiled
-from triton_ahead import interpreted
+from triton_interpreter import interpreted
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe

@@ -4,8 +4,6 @@
 """
 
 import functools
-import importlib.util
-import os
 import re
 from types import SimpleNamespace
 from unittest import mock
@@ -24,16 +22,6 @@ from transformer_engine.pytorch._backend.reference.scaling import FP8_DTYPES
 from transformer_engine.pytorch._backend.triton_launch import Launch
 
 ROWS = 1 << 12
-
-
-@functools.cache
-def interpreted(name):
-    """A second copy of a module of kernels, so that other tests can still compile the first."""
-    spec = importlib.util.find_spec(name)
-    module = importlib.util.module_from_spec(spec)
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
-        spec.loader.exec_module(module)
-    return module
 
 
 def compile_for(arch, launch):

@@ -6,8 +6,8 @@ from unittest import mock
 
 import torch
 from triton.language import core
-from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
+from triton_interpreter import interpreter
 
 from transformer_engine.pytorch._backend.flash import forward, ops
 from transformer_engine.pytorch.attention import _backends
