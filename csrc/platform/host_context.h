@@ -5,12 +5,6 @@
 
 #include <memory>
 
-// swapcontext makes a system call, which costs more than most of a kernel's thread. So it is used
-// only where the compiler has no jump of its own.
-#if defined(__x86_64__) || !defined(__clang__)
-#define TE_BUILTIN_JUMP
-#endif
-
 namespace te {
 
 class Context {
@@ -23,15 +17,17 @@ class Context {
     makecontext(&state_, never_returns, 0);
   }
 
-#ifdef TE_BUILTIN_JUMP
-  [[gnu::noinline]] void switch_to(Context& other) {
+  // swapcontext makes a system call, which costs more than most of a kernel's thread. GCC's own
+  // jump makes none. Clang's gives wrong results across stacks.
+#ifndef __clang__
+  [[gnu::noipa]] void switch_to(Context& other) {
     has_left_ = true;
     if (!__builtin_setjmp(registers_)) other.enter();
   }
 
  private:
   // ASan would take the jump for an exception, and forget the bounds of the stack's variables.
-  [[gnu::noinline, gnu::no_sanitize_address]] void enter() {
+  [[gnu::noipa, gnu::no_sanitize_address]] void enter() {
     if (has_left_) __builtin_longjmp(registers_, 1);
     setcontext(&state_);
   }
