@@ -8,6 +8,7 @@ import logging
 import sys
 import typing
 import zlib
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -42,12 +43,17 @@ def shim_megatron_cuda_calls_for_cpu():
         kwargs.pop("pin_memory", None)
         return real(*args, **kwargs)
 
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
     for factory in ("tensor", "zeros", "arange"):
         patch(torch, factory, on_cpu)
     patch(torch.cuda, "current_device", lambda _: "cpu")
+    patch(torch.cuda, "is_current_stream_capturing", lambda _: False)
+    # torch.device is a type, so it is replaced for the one module that gives it an index.
+    cpu_only = {"device": lambda *_: torch.device("cpu")}
+    rotary_pos_embedding.torch = SimpleNamespace(**vars(torch) | cpu_only)
     for name in ("synchronize", "current_stream", "stream", "Stream", "get_rng_state"):
         patch(torch.cuda, name, lambda *_: mock.MagicMock())
     token_dispatcher.MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = mock.MagicMock()
@@ -171,7 +177,9 @@ def seed_weights(gpt, seed):
             if isinstance(shard, ShardedTensor) and shard.data.ndim == 2:
                 generator = torch.Generator().manual_seed(seed + zlib.crc32(shard.key.encode()))
                 whole = 0.02 * torch.randn(shard.global_shape, generator=generator)
-                shard.data.copy_(whole[shard.global_slice()])
+                *layer, row, column = shard.global_offset
+                rows, columns = shard.data.shape
+                shard.data.copy_(whole[tuple(layer)][row:, column:][:rows, :columns])
 
 
 def train_step(model, optimizer, text, step):

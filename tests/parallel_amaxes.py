@@ -54,6 +54,16 @@ def check_idle_experts(group):
     assert amaxes(late) == (11, 11) and amaxes(experts[0]) == (2, 2)
 
 
+def check_reset(group):
+    """Modules keep their scales, and the ranks agree on a list again."""
+    rank, layers = group.rank(), [linear(), linear()]
+    step(group, layers, 3)
+    te.quantization.FP8GlobalStateManager.reset()
+    assert not exchange._BY_GROUP and amaxes(layers[0]) == (3, 3)
+    step(group, layers[::-1] if rank else layers, 4 + rank)
+    assert [amaxes(layer) for layer in layers] == [(3 + group.size(),) * 2] * 2
+
+
 def check_a_rank_that_runs_nothing(group):
     layer = linear()
     step(group, [layer] if group.rank() else [], 4)
@@ -144,6 +154,7 @@ def check_stages_in_one_group_are_warned():
 def check_amaxes(group):
     check_other_orders(group)
     check_idle_experts(group)
+    check_reset(group)
     check_a_rank_that_runs_nothing(group)
     check_pipeline_stages(group)
     check_schedules_with_a_group_for_each_stage()

@@ -171,3 +171,18 @@ def test_quantized_weights(device, mode):
     cast = model.bfloat16()[2].weight
     assert isinstance(cast, te.QuantizedTensor) and cast.dtype == torch.bfloat16
     assert error(cast.detach().dequantize(), before - 1) < 0.07
+
+
+def test_the_state_manager_reports_what_is_open():
+    state, kept = FP8GlobalStateManager.quantization_state, []
+    with te.autocast(enabled=False):
+        with te.autocast():
+            assert state.autocast_depth == 2
+        assert state.autocast_depth == 1
+    assert state.autocast_depth == 0
+    with pytest.raises(AttributeError):
+        state.skip_fp8_weight_update_tensor = None
+    for enabled, preserve in ((True, True), (True, False), (False, True)):
+        with te.quantized_model_init(enabled, preserve_high_precision_init_val=preserve):
+            kept.append(FP8GlobalStateManager.with_high_precision_init_val())
+    assert kept == [True, False, False]

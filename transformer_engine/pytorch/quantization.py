@@ -12,7 +12,7 @@ from ..common.recipe import DelayedScaling, Recipe
 from ._backend.device import arch_of, current_device
 from ._checks import check_recipe
 from ._collectives import group_of
-from ._scaling import region
+from ._scaling import exchange, region
 from ._scaling.custom import DelayedScalingRequest as DelayedScalingRequest
 from ._scaling.custom import QuantizerRequest as QuantizerRequest
 from ._scaling.custom import QuantizerRole as QuantizerRole
@@ -135,8 +135,27 @@ def fp8_autocast(
 quantized_model_init = fp8_model_init = _model_init.quantized_model_init
 
 
+class _QuantizationState:
+    __slots__ = ()  # a write would have no effect, so it fails
+
+    @property
+    def autocast_depth(self) -> int:
+        """How many autocasts are open on this thread, enabled or not."""
+        depth, frame = 0, region.local.thread.frame
+        while frame.outer is not None:
+            depth, frame = depth + 1, frame.outer
+        return depth
+
+
 class FP8GlobalStateManager:
     """Reports the `autocast` and the `quantized_model_init` that are in force on this thread."""
+
+    quantization_state = _QuantizationState()
+
+    @classmethod
+    def reset(cls) -> None:
+        """Forget which modules share amaxes. Call it on all ranks. Modules keep their scales."""
+        exchange.forget_groups()
 
     @classmethod
     def is_fp8_enabled(cls) -> bool:
@@ -160,6 +179,11 @@ class FP8GlobalStateManager:
     @classmethod
     def with_fp8_parameters(cls) -> bool:
         return _model_init.local.format is not None
+
+    @classmethod
+    def with_high_precision_init_val(cls) -> bool:
+        weights = _model_init.local.format
+        return weights is not None and weights.keeps_initial_values
 
 
 def check_fp8_support() -> tuple[bool, str]:

@@ -208,3 +208,8 @@ _BY_GROUP: weakref.WeakKeyDictionary[Any, Exchange] = weakref.WeakKeyDictionary(
 def exchange_of(group: Group) -> Exchange:
     key = process_group_of(group)
     return _BY_GROUP.get(key) or _BY_GROUP.setdefault(key, Exchange(group))
+
+
+def forget_groups() -> None:
+    """The ranks of each group agree on a list anew when they next meet."""
+    _BY_GROUP.clear()
