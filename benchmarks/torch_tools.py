@@ -50,7 +50,7 @@ def release(everything: bool) -> None:
     if everything and "torch._inductor.compile_fx" in sys.modules:  # something was compiled
         torch.compiler.reset()
     if everything:  # the vendor's engine would go on updating the scales of modules that are gone
-        getattr(te.quantization.FP8GlobalStateManager, "reset", lambda: None)()
+        te.quantization.FP8GlobalStateManager.reset()
 
 
 def error(got: Tensor, want: Tensor) -> float:
