@@ -58,9 +58,16 @@ def test_it_measures_trains_reports_and_saves(run, tmp_path):
     assert all(0 < abs(value / original - 1) < 0.03 for _, value in in_fp8)
     assert trained < 0.5 * original
     recorded = json.loads((tmp_path / "numerics.json").read_text())["tensors"]
-    converted = ["self_attn.q_proj", "self_attn.k_proj", "mlp.gate_proj+up_proj", "mlp.down_proj"]
-    names = [t["layer"].removeprefix("model.layers.0.") for t in recorded[::3]]
-    assert names[:4] == converted and len(names) == 8
+    assert [t["layer"].removeprefix("model.layers.") for t in recorded[::3]] == [
+        "0.self_attn.q_proj",
+        "0.self_attn.k_proj",
+        "0.mlp.gate_proj+up_proj",
+        "0.mlp.down_proj",
+        "1.self_attn.q_proj+k_proj+v_proj",
+        "1.self_attn.o_proj",
+        "1.mlp.gate_proj+up_proj",
+        "1.mlp.down_proj",
+    ]
 
     _, again = run("--model", tmp_path / "tuned", "--steps", 0, "--all-layers", encoding="utf-16")
     assert "filter" in output.out and "filter" not in again.out
