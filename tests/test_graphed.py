@@ -253,17 +253,29 @@ def test_a_reset_leaves_the_other_graphs_their_blas_workspace(device):
     both(run)
 
 
-@pytest.mark.skipif(not hasattr(torch._C, "_override_stale_capture_stream"), reason="old PyTorch")
-def test_a_capture_while_an_eager_loss_is_alive(device):
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_capture_while_an_eager_loss_is_alive(device, as_function):
     def run(wrap):
         model = small_model(device)
         loss = model(batch(0, device)).sum()  # it ties the parameters' nodes to this stream
-        return [*train(model, under("delayed")(wrap(model, device)), range(1)), loss]
+        call = wrap((lambda x: model(x)) if as_function else model, device)
+        return [*train(model, under("delayed")(call), range(1)), loss]
 
-    both(run)
-    seen, overrides = [], torch._C._override_stale_capture_stream
-    graphed(lambda x: seen.append(overrides()) or x * 2, device)
-    assert seen[-1] and not overrides()
+    with warnings.catch_warnings():
+        if as_function:  # whose parameters are known only after a round
+            warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")
+        both(run)
+
+
+def test_a_capture_has_autograd_nodes_of_its_own(device):
+    """Data-parallel wrappers hold the parameters' nodes, and have hooks on them."""
+    layer, calls = te.Linear(32, 32, device=device), []
+    node = torch.autograd.graph.get_gradient_edge(layer.weight).node
+    node.register_hook(lambda *_: calls.append(None))
+    graphed(layer, device, "plain", retain_graph_in_backward=True)
+    assert not calls
+    layer(batch(0, device)).sum().backward()
+    assert len(calls) == 1
 
 
 def test_uncached_weights_follow_every_update(device):

@@ -12,6 +12,14 @@ import torch
 Job = tuple[int, Callable[[], Sequence[Any]]]
 
 
+def results_of(tensors: Sequence[Any], jobs: list[Job]) -> tuple[list[Any], list[Any]]:
+    """Runs the jobs. Gives the weights that got a gradient, and the gradients."""
+    with torch.no_grad():
+        found = [pair for first, job in jobs for pair in zip(tensors[first:], job())]
+    found = [(weight, grad) for weight, grad in found if grad is not None]
+    return [weight for weight, _ in found], [grad.to(weight.dtype) for weight, grad in found]
+
+
 class Backlog:
     """A module's backward passes whose weight gradients are still owed, oldest first."""
 
@@ -25,12 +33,8 @@ class Backlog:
     def finish_oldest(self) -> None:
         if not self.passes:
             raise RuntimeError("backward_dw has nothing to do. Call it once after each backward.")
-        tensors, jobs = self.passes.popleft()
-        with torch.no_grad():
-            found = [pair for first, job in jobs for pair in zip(tensors[first:], job())]
-        found = [(weight, grad.to(weight.dtype)) for weight, grad in found if grad is not None]
-        if found:  # through autograd, which accumulates and reaches the parts of a joined weight
-            weights, grads = zip(*found)
+        weights, grads = results_of(*self.passes.popleft())
+        if weights:  # through autograd, which accumulates and reaches the parts of a joined weight
             torch.autograd.backward(weights, grads)
         for hook in self.hooks:
             hook()

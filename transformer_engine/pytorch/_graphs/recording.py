@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .._core import plan as planning
+from .._core.postponed import results_of
 from . import gpu
 from .arguments import Arguments, kind_of
 from .pool import Graph, Pool, next_place
@@ -50,9 +51,9 @@ class Late(NamedTuple):
     """The weight gradients that one call of a module postponed."""
 
     module: Any
-    tensors: Sequence[Any]
+    leaves: Sequence[Tensor]
     graph: Graph
-    grads: list[tuple[int, Sequence[Any]]]  # each GEMM's, with its place among `tensors`
+    grads: Sequence[Tensor | None]
     marked: list[Any]
 
 
@@ -235,9 +236,12 @@ class Recording:
             self._settle(session.pool)
 
     def _late(self, session: Session, module: Any, tensors: Any, jobs: Any) -> Late:
-        with torch.no_grad(), session.launching() as graph:
-            grads = [(place, job()) for place, job in jobs]
-        return Late(module, tensors, graph, grads, _take_marks(tensors))
+        with session.launching() as graph:
+            weights, grads = results_of(tensors, jobs)
+            leaves = list({id(leaf): leaf for leaf in _leaves_under(weights)}.values())
+            # The parts of a joined weight are reached now, while its autograd graph is valid.
+            found = torch.autograd.grad(weights, leaves, grads, allow_unused=True) if leaves else ()
+        return Late(module, leaves, graph, found, _take_marks(tensors))
 
     def _settle(self, pool: Pool) -> None:
         self.pool, self.samples = pool, []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,25 +110,21 @@ class Replay:
                 torch._foreach_zero_(totals)
 
     def _postpone(self, late: Late) -> None:
-        """Leave jobs for the module's own `backward_dw`. The first of them replays."""
+        """Leave a job for the module's own `backward_dw`."""
 
-        def job(index: int) -> Sequence[Any]:
-            if index == 0:
-                claim = self._checked_claim()
-                claim.waiting -= 1
-                if not claim.waiting:
-                    claim.span = self._recording.span
-                self._clear_main_grads([late.module])
-                self._launch(late.graph, (None, None))
-                _mark(late.marked)
-            place, grads = late.grads[index]
-            # The parts of a joined weight get views, which autograd would keep as their `.grad`.
-            if self._recording.options.clones_grads or not late.tensors[place].is_leaf:
-                return [None if grad is None else grad.clone() for grad in grads]
-            return grads
+        def job() -> Sequence[Any]:
+            claim = self._checked_claim()
+            claim.waiting -= 1
+            if not claim.waiting:
+                claim.span = self._recording.span
+            self._clear_main_grads([late.module])
+            self._launch(late.graph, (None, None))
+            _mark(late.marked)
+            if self._recording.options.clones_grads:
+                return [None if grad is None else grad.clone() for grad in late.grads]
+            return late.grads
 
-        jobs = [(place, functools.partial(job, i)) for i, (place, _) in enumerate(late.grads)]
-        late.module._backlog.passes.append((late.tensors, jobs))
+        late.module._backlog.passes.append((late.leaves, [(0, job)]))
 
     def _checked_claim(self) -> Claim:
         assert self._claim is not None

@@ -20,6 +20,7 @@ class Untouched(contextlib.ExitStack):
         self._seen: dict[int, Any] = {}
         self._main_grads = self.enter_context(contextlib.ExitStack())
         self._scratch: dict[Any, Tensor] = {}
+        self._tied: list[Tensor] = []  # leaves that still have their own autograd nodes
         self._buffers: dict[tuple[Any, str], Any] = {}  # by module and name, as they were at first
 
     def protect_globals(self, device: torch.device) -> None:
@@ -50,6 +51,7 @@ class Untouched(contextlib.ExitStack):
         """Their gradients, and their hooks, which run when a replay hands a gradient over."""
         for leaf in filter(self._is_new, leaves):
             self._replace(leaf, "grad", None)
+            self._tied += [leaf] * leaf.requires_grad
             for hooks in filter(None, (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)):
                 self.callback(hooks.update, hooks.copy())
                 hooks.clear()
@@ -58,6 +60,18 @@ class Untouched(contextlib.ExitStack):
             if isinstance(total := getattr(leaf, "main_grad", None), Tensor):
                 self._main_grads.callback(setattr, leaf, "main_grad", total)
                 leaf.main_grad = self._scratch_like(total)
+
+    def untie_leaves(self) -> None:
+        """Between rounds. A leaf's autograd node keeps the stream that it was made on, for as long
+        as anything holds it. One from an earlier loss would spoil the capture, and one from the
+        capture would make later steps wait. So each leaf becomes an alias of itself meanwhile."""
+        for leaf in self._tied:
+            alias = leaf.detach().requires_grad_()
+            if hasattr(leaf, "grad_dtype"):  # from PyTorch 2.10
+                alias.grad_dtype = leaf.grad_dtype
+            torch._C._swap_tensor_impl(leaf, alias)
+            self.callback(torch._C._swap_tensor_impl, leaf, alias)
+        self._tied.clear()
 
     def end_warm_up(self) -> None:
         """A capture changes no values, and needs each `main_grad` at its real address."""
