@@ -13,6 +13,7 @@ from typing import NamedTuple
 import graph_double
 import pytest
 import torch
+import torch._functorch.config
 import torch.utils.checkpoint
 from stream_double import streams_on
 from training import RECIPES, error, scales_of
@@ -284,6 +285,8 @@ def test_a_mix_of_features_equals_the_plain_run(device, seed, monkeypatch):
     print(problem, features, sep="\n")
     # A cached weight keeps the delayed scale of the first microbatch, so that is no plain run.
     plain = Features(caches_weights=features.caches_weights and problem.recipe in DELAYED)
+    # Or on a GPU, a compiled checkpoint draws its dropout from generators of its own.
+    monkeypatch.setattr(torch._functorch.config, "graphsafe_rng_functionalization", False)
     wanted = list(Trainer(problem, plain, device).run())
     replays = graph_double.replays["all"]
     monkeypatch.setattr(block, "LEAST_BYTES", 64)
