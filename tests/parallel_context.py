@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import collectives
+from training import strict_backend
 from triton_attention import DEVICE, only_triton
 
 import transformer_engine.pytorch as te
@@ -306,7 +307,9 @@ def check_compiled(group, types):
     for comm_type, cp_group in types.items():
         module = te.DotProductAttention(4, 16, cp_group=cp_group, cp_comm_type=comm_type)
         torch.compiler.reset()
-        outputs = [each(q, k, v) for each in (torch.compile(module, backend="aot_eager"), module)]
+        outputs = [
+            each(q, k, v) for each in (torch.compile(module, backend=strict_backend), module)
+        ]
         both = [(y, *torch.autograd.grad(y, (q, k, v), y.detach())) for y in outputs]
         torch.testing.assert_close(*both, rtol=1e-3, atol=1e-4)
 

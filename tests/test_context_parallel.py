@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 from parallel_context import check_compiled, check_context, check_mixes, ways
 from ranks import on_ranks
-from triton_attention import DEVICE
+from triton_attention import DEVICE, only_triton
 
 pytestmark = pytest.mark.level2
 
@@ -19,6 +19,8 @@ def on_each_rank(folder):
     if dist.get_rank() < 2:
         check_mixes(pair, ways(pair), range(MIXES // 2))
         check_compiled(pair, {"p2p": pair, "a2a": pair})
+        with only_triton():
+            check_compiled(pair, {"p2p": pair})
 
 
 def test_several_ranks_equal_one(tmp_path):

@@ -62,3 +62,14 @@ def assert_same_run(got, want):
     assert len(got) == len(want)
     for i, (a, b) in enumerate(zip(got, want)):
         assert torch.equal(a, b), f"result {i} is off by {error(a, b):.1e}"
+
+
+def strict_backend(graph, inputs):
+    """`aot_eager`, for a graph whose autograd functions are safe under PyTorch 2.11 too."""
+    for name, body in graph.named_modules():
+        if "fwd_body" in name and isinstance(body, torch.fx.GraphModule):
+            values = [node.meta.get("example_value") for node in body.graph.nodes]
+            first = body.graph.output_node().args[0][0]
+            out = (first[0] if isinstance(first, (tuple, list)) else first).meta["example_value"]
+            assert sum(value is out for value in values) == 1, f"{name} needs as_output"
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from attention_formulas import assert_same_function, attended, exact
+from training import strict_backend
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch._backend import native
@@ -299,7 +300,7 @@ def test_compiles(library, case):
     groups = H if case == "bias" else G
     module = attention(groups=groups, qkv_format=layout, attn_mask_type=mask, attention_dropout=0.5)
     module.train(case == "dropout")
-    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(module, backend=strict_backend, fullgraph=True)
     for length in (12, 20):  # the second is traced with symbolic sizes
         inputs = operands(length, length, batch=() if case == "packed" else (B,), groups=groups)
         trained, arguments = list(inputs), {}

@@ -21,3 +21,9 @@ def fixed(number: float) -> float:
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return guard_scalar(number)
+
+
+def as_output(tensor: torch.Tensor) -> torch.Tensor:
+    """For what an autograd function returns after an in-place op, or a cast that changed nothing.
+    PyTorch 2.11's compiler gives a tensor that two ops have returned a gradient of zeros."""
+    return tensor.detach() if torch.compiler.is_compiling() else tensor

@@ -12,6 +12,7 @@ from ...common._attention_rules import Problem, needs_counter
 from ...common._op_table import AttentionLibrary
 from .._backend import ops_for
 from .._checks import prepared_input
+from .._tracing import as_output
 from ._operands import aligned
 
 
@@ -53,7 +54,7 @@ class VendorAttention(torch.autograd.Function):
         ops_for(q).attention_forward(*inputs, *call.views(out), lse, counter)
         ctx.call = call
         ctx.save_for_backward(q, k, v, out, lse, *extras)
-        return out
+        return as_output(out)
 
     @staticmethod
     @once_differentiable

@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from ..._backend.flash.ops import Problem
 from ..._checks import prepared_input
 from ..._collectives import Group, all_reduce
+from ..._tracing import as_output
 from .blocks import Block, Fused, Total, Unfused, divisor
 from .split import Split
 from .transport import Gather, Ring
@@ -112,7 +113,7 @@ class RingAttention(torch.autograd.Function):
         if largest is not None:
             largest = all_reduce(largest, plan.group, "max").to(out.dtype)
             ctx.mark_non_differentiable(largest)
-        return out, largest
+        return as_output(out), largest
 
     @staticmethod
     @once_differentiable
