@@ -47,6 +47,8 @@ def _for_type(name: str, rows: int) -> dict[str, Least]:
         f"norm_backward_kernel<{name}, true, 2>": Least(loads_16=5 * 2, stores_16=3 * 2),
         f"rope_kernel<{name}, 256>": Least(loads_16=3, stores_16=3),
         f"rope_kernel<{name}, 2048>": Least(loads_16=3, stores_16=3),
+        f"packed_rope_kernel<{name}, 256>": Least(loads_16=3, stores_16=3),
+        f"packed_rope_kernel<{name}, 2048>": Least(loads_16=3, stores_16=3),
         f"softmax_forward_kernel<{name}>": Least(loads_16=4 + 3, stores_16=4 + 1),
         f"softmax_backward_kernel<{name}>": Least(loads_16=2 * (4 + 2), stores_16=4 + 1),
     }

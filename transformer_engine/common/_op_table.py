@@ -122,6 +122,21 @@ _ACTIVATION = (
     Attribute("offset", float),
 )
 
+# A token of `packed` is `groups` times a share of the heads of q, then of k, then of v.
+_PACKED = Tensor("packed", "T", "outer inner width")
+_QKV = (
+    Tensor("q", "T", "*tokens q_heads d"),
+    Tensor("k", "T", "*tokens kv_heads d"),
+    Tensor("v", "T", "*tokens kv_heads d"),
+)
+_ROTATION = (
+    Tensor("angles", "float32", "length r"),
+    # Each token's row of `angles`. A row outside the table gives NaN.
+    _maybe("positions", "int64", "outer inner"),
+    Attribute("batch_first", bool),  # without `positions`: the row is `inner`, not `outer`
+    Attribute("interleaved", bool),  # pairs are neighbours, not r / 2 apart
+)
+
 _QUANTIZE = Op("quantize", (Tensor("x", "T", "*m n"),), sink=True)
 
 _TABLE = (
@@ -197,13 +212,22 @@ _TABLE = (
         (
             Tensor("x", "T", "outer inner groups heads d", strided=True),
             Tensor("out", "T", "outer inner groups heads d", "write", strided=True),
-            Tensor("angles", "float32", "length r"),
-            # Each token's row of `angles`. A row outside the table gives NaN.
-            _maybe("positions", "int64", "outer inner"),
-            Attribute("batch_first", bool),  # without `positions`: the row is `inner`, not `outer`
-            Attribute("interleaved", bool),  # pairs are neighbours, not r / 2 apart
+            *_ROTATION,
             Attribute("transposed", bool),  # the gradient
         ),
+    ),
+    Op(
+        "split_rope",  # rotates q and k as `rope` does, and copies v
+        (
+            _PACKED,
+            *(replace(part, access="write") for part in _QKV),
+            *_ROTATION,
+            Attribute("groups", int),
+        ),
+    ),
+    Op(
+        "join_rope",  # its gradient
+        (replace(_PACKED, access="write"), *_QKV, *_ROTATION, Attribute("groups", int)),
     ),
     Op(
         "softmax_forward",  # of x * scale. A hidden score gives 0, even if all of its row is hidden

@@ -177,6 +177,16 @@ def rope(pick: Pick) -> Values:
     return values
 
 
+def split_rope(pick: Pick) -> Values:
+    values = rope(pick)
+    q_heads, kv_heads = values["groups"] * values["heads"], values["groups"] * pick([1, 2])
+    sizes = {"q_heads": q_heads, "kv_heads": kv_heads, "tokens": values["outer"] * values["inner"]}
+    return values | sizes | {"width": (q_heads + 2 * kv_heads) * values["d"]}
+
+
+join_rope = split_rope
+
+
 def softmax_forward(pick: Pick) -> Values:
     keys = _one_of(pick, *NORM_WIDTHS)
     sizes = (pick([2, 1]), pick([3, 1]), pick([7, 1, 40, 0])) if keys <= 512 else (1, 1, 3)

@@ -22,14 +22,12 @@ class Packing(NamedTuple):
     heads: tuple[int, ...]
     head_size: int
 
-    def views(self, packed: Tensor) -> tuple[Tensor, ...]:
-        """Split [..., width] into one [..., groups, heads[i], head_size] for each operand."""
-        shape = (*packed.shape[:-1], self.groups, sum(self.heads), self.head_size)
-        return packed.view(shape).split_with_sizes(self.heads, -2)
-
     def split(self, packed: Tensor) -> list[Tensor]:
         """Split [..., width] into [..., heads, head_size]; copies only what no view can give."""
-        return [part.flatten(-3, -2) for part in self.views(packed)]
+        shape = (*packed.shape[:-1], self.groups, sum(self.heads), self.head_size)
+        return [
+            part.flatten(-3, -2) for part in packed.view(shape).split_with_sizes(self.heads, -2)
+        ]
 
 
 class Rotation(NamedTuple):
@@ -83,20 +81,22 @@ def split_and_rotate(
     packed: Tensor, packing: Packing, query: Rotation, key: Rotation
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take [..., width] to contiguous q, k and v of [..., heads, d], with q and k rotated."""
-    parts: tuple[Tensor, Tensor, Tensor] = _SplitAndRotate.apply(dense(packed), packing, query, key)
+    if query is not key:
+        q, k, v = packing.split(packed)
+        return rotate(q, query), rotate(k, key), v.contiguous()
+    parts: tuple[Tensor, Tensor, Tensor] = _SplitAndRotate.apply(dense(packed), packing, query)
     return parts
 
 
-def _grouped(x: Tensor, groups: int) -> Tensor:
-    """View [..., heads, d] as the op's [outer, inner, groups, heads / groups, d]."""
+def _grouped(x: Tensor) -> Tensor:
+    """View [..., heads, d] as the op's [outer, inner, 1, heads, d]."""
     shape = x.shape
-    inner = shape[1] if len(shape) == 4 else 1
-    return x.view(shape[0], inner, groups, shape[-2] // groups, shape[-1])
+    return x.view(shape[0], shape[1] if len(shape) == 4 else 1, 1, shape[-2], shape[-1])
 
 
 def _turned(x: Tensor, rotation: Rotation, transposed: bool) -> Tensor:
     out = x.new_empty(x.shape)
-    ops_for(x).rope(_grouped(x, 1), _grouped(out, 1), *rotation, transposed)
+    ops_for(x).rope(_grouped(x), _grouped(out), *rotation, transposed)
     return out
 
 
@@ -126,28 +126,20 @@ class _SplitAndRotate(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, packed: Tensor, packing: Packing, query: Rotation, key: Rotation
+        ctx: Any, packed: Tensor, packing: Packing, rotation: Rotation
     ) -> tuple[Tensor, ...]:
-        rope, (groups, heads, head_size) = ops_for(packed).rope, packing
-        copy = Rotation(query.angles.new_empty((1, 0)), None, False, False)
-        tokens, parts = packed.shape[:-1], []
-        views = packing.views(packed if packed.ndim == 3 else packed.unsqueeze(1))
-        for view, count, rotation in zip(views, heads, (query, key, copy)):
-            part = packed.new_empty((*tokens, groups * count, head_size))
-            rope(view, _grouped(part, groups), *rotation, False)
-            parts.append(part)
-        ctx.save_for_backward(*query[:2], *key[:2])  # so that autograd notices a change to them
-        ctx.packing, ctx.shape = packing, packed.shape
-        ctx.options, ctx.copy = (query[2:], key[2:]), copy
+        shape, (groups, heads, head_size) = packed.shape, packing
+        tokens = tuple(shape)[:-1]
+        parts = [packed.new_empty((*tokens, groups * count, head_size)) for count in heads]
+        grid = packed if len(shape) == 3 else packed.unsqueeze(1)
+        ops_for(packed).split_rope(grid, *parts, *rotation, groups)
+        ctx.save_for_backward(*rotation[:2])  # so that autograd notices a change to them
+        ctx.shape, ctx.options = shape, (*rotation[2:], groups)
         return tuple(parts)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         packed = grads[0].new_empty(ctx.shape)
-        rope, packing = ops_for(packed).rope, ctx.packing
-        views = packing.views(packed if packed.ndim == 3 else packed.unsqueeze(1))
-        saved, (of_query, of_key) = ctx.saved_tensors, ctx.options
-        rotations = ((*saved[:2], *of_query), (*saved[2:], *of_key), ctx.copy)
-        for grad, view, rotation in zip(grads, views, rotations):
-            rope(_grouped(dense(grad), packing.groups), view, *rotation, True)
-        return packed, None, None, None
+        grid = packed if len(ctx.shape) == 3 else packed.unsqueeze(1)
+        ops_for(packed).join_rope(grid, *map(dense, grads), *ctx.saved_tensors, *ctx.options)
+        return packed, None, None

@@ -149,10 +149,9 @@ def apply_fused_qkv_rotary_pos_emb(
     """
     positions = _positions("qkv", qkv, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
     packing = _packing(qkv, qkv_split_arg_list)
-    query, key = (
-        _rotation(name, table, qkv, packing.head_size, tensor_format, positions, interleaved)
-        for name, table in (("q_freqs", q_freqs), ("k_freqs", k_freqs))
-    )
+    options = (qkv, packing.head_size, tensor_format, positions, interleaved)
+    query = _rotation("q_freqs", q_freqs, *options)
+    key = query if k_freqs is q_freqs else _rotation("k_freqs", k_freqs, *options)
     return split_and_rotate(qkv.flatten(-2), packing, query, key)
 
 

@@ -9,7 +9,7 @@ from .gemm import gemm
 from .multi_tensor import adam, compute_scales, partial_norms, rescale, sgd
 from .norm import norm_backward, norm_forward
 from .quantize import dequantize, quantize, quantize_many, transpose
-from .rope import rope
+from .rope import join_rope, rope, split_rope
 from .softmax import softmax_backward, softmax_forward
 from .update_scales import update_scales
 
@@ -21,6 +21,7 @@ __all__ = [
     "dequantize",
     "dropout_add",
     "gemm",
+    "join_rope",
     "norm_backward",
     "norm_forward",
     "partial_norms",
@@ -31,6 +32,7 @@ __all__ = [
     "sgd",
     "softmax_backward",
     "softmax_forward",
+    "split_rope",
     "transpose",
     "update_scales",
 ]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -36,3 +39,26 @@ def rope(
         out[..., :r] = head * angles.cos() - _quarter_turn(head * angles.sin(), interleaved)
     else:
         out[..., :r] = head * angles.cos() + _quarter_turn(head, interleaved) * angles.sin()
+
+
+def _pairs(packed: Tensor, qkv: Sequence[Tensor], groups: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each part's place in `packed`, and the part in the same shape."""
+    shares = [part.shape[-2] // groups for part in qkv]
+    places = packed.unflatten(-1, (groups, sum(shares), qkv[0].shape[-1])).split(shares, -2)
+    return ((place, part.view(place.shape)) for place, part in zip(places, qkv))
+
+
+def split_rope(packed: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> None:
+    *rotated, (values, out) = _pairs(packed, (q, k, v), options[-1])
+    angles, positions, batch_first, interleaved, _ = options
+    for place, part in rotated:
+        rope(place, part, angles, positions, batch_first, interleaved, False)
+    out.copy_(values)
+
+
+def join_rope(packed: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> None:
+    *rotated, (out, values) = _pairs(packed, (q, k, v), options[-1])
+    angles, positions, batch_first, interleaved, _ = options
+    for place, part in rotated:
+        rope(part, place, angles, positions, batch_first, interleaved, True)
+    out.copy_(values)
