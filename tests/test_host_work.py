@@ -53,24 +53,25 @@ def work_of(step):
 @pytest.mark.parametrize(
     ("name", "mode", "launches", "most_calls"),
     [
-        ("linear", "plain", 4, 74),
-        ("linear", "delayed", 8, 108),
-        ("llama", "plain", 18, 354),
-        ("llama", "delayed", 27, 441),
-        ("llama", "current", 25, 424),
-        ("llama", "block", 25, 528),
+        ("linear", "plain", 4, 46),
+        ("linear", "delayed", 8, 68),
+        ("llama", "plain", 20, 235),
+        ("llama", "delayed", 29, 272),
+        ("llama", "current", 27, 243),
+        ("llama", "block", 27, 243),
     ],
 )
 def test_a_step_makes_few_launches_and_calls(name, mode, launches, most_calls):
     with cpu_as(backend="native"):
         layer, x = LAYERS[name](), torch.randn(16, 1, 32, requires_grad=True)
+        options = {"rotary_pos_emb": torch.randn(16, 1, 1, 16)} if name == "llama" else {}
 
         def step():
             with under(mode):
-                y = layer(x)
+                y = layer(x, **options)
             y.backward(y.detach())
 
-        step()
+        step(), step()
         native, python = work_of(step)
     assert native == launches
     assert python <= most_calls

@@ -9,6 +9,7 @@ import io
 import os
 import random
 from typing import NamedTuple
+from unittest import mock
 
 import graph_double
 import pytest
@@ -16,11 +17,13 @@ import torch
 import torch._functorch.config
 import torch.utils.checkpoint
 from stream_double import streams_on
+from torch._functorch import config as functorch_config
 from training import RECIPES, error, scales_of
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
 from transformer_engine.pytorch import ops
+from transformer_engine.pytorch._core import tape
 from transformer_engine.pytorch._offload import block
 
 STEPS = 3
@@ -279,15 +282,23 @@ def same(a, b):
     return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
+@pytest.fixture(autouse=True)
+def _one_generator():
+    """Or on a GPU, a compiled checkpoint draws its dropout from generators of its own."""
+    with functorch_config.patch(graphsafe_rng_functionalization=False):
+        yield
+
+
 @pytest.mark.parametrize("seed", range(int(os.getenv("MIXES", "60"))))
 def test_a_mix_of_features_equals_the_plain_run(device, seed, monkeypatch):
     problem, features = draw(seed)
     print(problem, features, sep="\n")
     # A cached weight keeps the delayed scale of the first microbatch, so that is no plain run.
     plain = Features(caches_weights=features.caches_weights and problem.recipe in DELAYED)
-    # Or on a GPU, a compiled checkpoint draws its dropout from generators of its own.
-    monkeypatch.setattr(torch._functorch.config, "graphsafe_rng_functionalization", False)
-    wanted = list(Trainer(problem, plain, device).run())
+    with mock.patch.object(tape, "raw_allocator", lambda like: None):
+        wanted = list(Trainer(problem, plain, device).run())
+    monkeypatch.setattr(tape, "_FIRST_WAIT", 1)  # so that any pass that repeats is replayed
+    monkeypatch.setattr(tape, "_LONGER_WAIT", 0)
     replays = graph_double.replays["all"]
     monkeypatch.setattr(block, "LEAST_BYTES", 64)
     double = graph_double.graphs_on if features.graphed else streams_on

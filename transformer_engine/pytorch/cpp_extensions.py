@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._backend import ops_for
 from ._backend.device import arch_of
+from ._backend.memory import allocator
 from ._checks import FLOATS, check_choice, check_tensor
 from ._core.matmul import plain_product
 from ._core.run import NO_SLOTS, Run
@@ -38,7 +39,7 @@ def _product(a: Tensor, b: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
     left, right = as_dtype(left, shared), as_dtype(right, shared)
     shape = (*(b.shape[-1:] if transposed[0] else b.shape[:-1]), right.shape[transposed[1]])
     out = left.new_empty(shape, dtype=dtype if dtype == shared else torch.float32)
-    run = Run(ops_for(left), left, arch_of(a.device).workspace_mib << 20, NO_SLOTS)
+    run = Run(ops_for(left), allocator(left), arch_of(a.device).workspace_mib << 20, NO_SLOTS)
     return plain_product(run, out, left, right, transposed) if out.numel() else out
 
 

@@ -36,8 +36,15 @@ def _parameters(op: Op) -> str:
     return ", ".join(parts)
 
 
+def _aligned(spec: Any, x: Any) -> Any:
+    """As eager code aligns a pass's input, whose address a trace does not know."""
+    matrix = isinstance(x, torch.Tensor) and x.ndim > 1 and spec.access == "read"
+    return x.clone() if matrix and x.data_ptr() & 15 and not spec.strided else x
+
+
 def _run(op: Op, *operands: Any) -> None:
     function = getattr(ops_on(operands[0].device), op.name)
+    operands = (*map(_aligned, op.operands[:2], operands), *operands[2:])
     function(*([v] if op.batched and isinstance(v, torch.Tensor) else v for v in operands))
 
 

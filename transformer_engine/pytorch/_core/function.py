@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._backend.memory import PLAIN_TYPES
+from .._backend.memory import PLAIN_TYPES, Empty, allocator
 from .dense import MainGrads
 from .grouped import GroupedDense
+from .matmul import _allows_tf32
 from .operand import Operand
 from .plan import Plan
 from .postponed import Postponed
 from .rounded import RoundedDense
 from .run import NO_SLOTS, Run
-from .stage import as_dtype
+from .stage import as_dtype, as_input
 
 Slots = tuple[Sequence[Any], Sequence[Any]]  # scales and amaxes
 
@@ -60,30 +61,66 @@ def _prepared_weights(run: Run, plan: Plan, tensors: Sequence[Any]) -> list[Oper
     return run.convert_many(weights, [step.own.weight for step in plan.gemms])
 
 
+def _forward_pass(
+    tensors: list[Any], ops: Any, empty: Empty, call: Call, slots: Slots
+) -> tuple[list[Tensor], list[Any]]:
+    """The outputs, and what the backward pass needs."""
+    plan, cache = call.plan, call.weight_cache
+    run = Run(ops, empty, plan.workspace_bytes, slots)
+    if plan.gemms:
+        run.weights = cache or _prepared_weights(run, plan, tensors)
+    if cache is not None:
+        cache[:] = run.weights
+    value = run.convert(tensors[0], plan.steps[0].x)
+    saved: list[Any] = []
+    for step in plan.steps:
+        value, kept = step.stage.forward(run, step, value, tensors[step.parameters])
+        if step.differentiated:
+            saved += kept
+    return [value.plain, *run.extras], saved
+
+
+def _backward_pass(
+    saved: list[Any], ops: Any, empty: Empty, call: Call, slots: Slots, extras: Sequence[Any]
+) -> list[Any]:
+    """The gradients of the chain's tensors. `saved` starts with that of its output."""
+    plan, last = call.plan, call.plan.steps[-1]
+    run = Run(ops, empty, plan.workspace_bytes, slots)
+    run.main_grads, run.extras = call.main_grads, list(extras)
+    if call.main_grads is not None:
+        call.main_grads.check(plan.gemms)
+    if call.postponed is not None:
+        run.postponed = call.postponed.begin()
+
+    result: list[Any] = [None] * last.parameters.stop
+    value = run.convert(saved[0], last.dy)
+    for step in plan.backward_steps:
+        value, result[step.parameters] = step.stage.backward(run, step, value, saved)
+    if plan.steps[0].needs_dx:
+        result[0] = value.plain
+    return result
+
+
 class ChainFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Any) -> Tensor | tuple[Tensor, ...]:
-        plan, tracker, x = call.plan, call.tracker, tensors[0]
+    def forward(ctx: Any, call: Call, x: Any, *others: Any) -> Tensor | tuple[Tensor, ...]:
+        plan, tracker, cache = call.plan, call.tracker, call.weight_cache
         slots = NO_SLOTS if tracker is None else tracker.forward_slots(x)
-        x = as_dtype(x, plan.setting.dtype)
-        run = Run(call.ops, x, plan.workspace_bytes, slots)
-        cache = call.weight_cache
-        if plan.gemms:
-            run.weights = cache or _prepared_weights(run, plan, tensors)
-        if cache is not None:
-            cache[:], call.weight_cache = run.weights, None  # the graph must not keep them alive
-
-        value = run.convert(x, plan.steps[0].x)
-        saved: list[Any] = []
-        for step in plan.steps:
-            value, kept = step.stage.forward(run, step, value, tensors[step.parameters])
-            if step.differentiated:
-                saved += kept
+        dtype = plan.setting.dtype
+        given = [as_input(x, dtype), *others, *slots[0], *slots[1]]
+        if plan.tapes is None or cache == []:
+            outputs, saved = _forward_pass(given, call.ops, allocator(given[0]), call, slots)
+        else:
+            for w in cache or ():
+                given += (w.plain, w.data, w.scale_inv, w.data_t, w.scale_inv_t)
+            tf32 = dtype is torch.float32 and _allows_tf32()
+            outputs, saved = plan.tapes[0].run(_forward_pass, given, call.ops, tf32, call, slots)
+        call.weight_cache = None  # the graph must not keep them alive
         if tracker is not None:
-            tracker.after_forward(value.plain)
+            tracker.after_forward(outputs[0])
         ctx.save_for_backward(*saved)
         ctx.call = call
-        return (value.plain, *run.extras) if run.extras else value.plain
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -92,23 +129,16 @@ class ChainFunction(torch.autograd.Function):
 
 
 def _backward(ctx: Any, grad: Any, *extras: Any) -> tuple[Tensor | None, ...]:
-    call, saved = ctx.call, list(ctx.saved_tensors)
-    plan, tracker, last = call.plan, call.tracker, call.plan.steps[-1]
+    call, saved = ctx.call, ctx.saved_tensors  # which may recompute, and so comes first
+    plan, tracker, dtype = call.plan, call.tracker, call.plan.setting.dtype
     slots = NO_SLOTS if tracker is None else tracker.backward_slots(grad)
-    grad = as_dtype(grad, plan.setting.dtype)
-    run = Run(call.ops, grad, plan.workspace_bytes, slots)
-    run.main_grads, run.extras = call.main_grads, list(extras)
-    if call.main_grads is not None:
-        call.main_grads.check(plan.gemms)
-    if call.postponed is not None:
-        run.postponed = call.postponed.begin()
-
-    result: list[Any] = [None] * last.parameters.stop
-    value = run.convert(grad, last.dy)
-    for step in plan.backward_steps:
-        value, result[step.parameters] = step.stage.backward(run, step, value, saved)
-    if plan.steps[0].needs_dx:
-        result[0] = value.plain
+    given = [as_input(grad, dtype), *extras, *slots[0], *slots[1], *saved]
+    del saved
+    if plan.tapes is None or call.main_grads is not None or call.postponed is not None:
+        result = _backward_pass(given, call.ops, allocator(given[0]), call, slots, extras)
+    else:
+        tf32 = dtype is torch.float32 and _allows_tf32()
+        result = plan.tapes[1].run(_backward_pass, given, call.ops, tf32, call, slots, extras)
     if tracker is not None:
         tracker.after_backward(result)
     return None, *result

@@ -45,10 +45,11 @@ class Norm(Stage):
         gamma, beta = as_dtype(parameters[0], dtype), as_dtype(parameters[1], dtype)
         residual = total = None
         if self.opens_skip:
-            residual, total = as_dtype(parameters[2], dtype), torch.empty_like(values)
+            residual, total = as_dtype(parameters[2], dtype), run.empty(x.shape, dtype)
             run.skip = total
-        rstd = run.empty((math.prod(x.shape[:-1]),), torch.float32)
-        mean = torch.empty_like(rstd) if self.centered else None
+        rows = math.prod(x.shape[:-1])
+        rstd = run.empty((rows,), torch.float32)
+        mean = run.empty((rows,), torch.float32) if self.centered else None
         y, sink = run.sink(values, x.shape, step.y)
         options = (self.eps, self.zero_centered_gamma)
         run.ops.norm_forward(values, residual, total, gamma, beta, mean, rstd, *options, *sink)
@@ -59,7 +60,7 @@ class Norm(Stage):
     ) -> tuple[Any, Sequence[Any]]:
         rstd, mean, gamma, x = saved.pop(), saved.pop(), saved.pop(), saved.pop()
         dgamma = run.empty((step.width,), step.grad_dtypes[0])
-        dbeta = torch.empty_like(dgamma) if self.centered else None
+        dbeta = run.empty((step.width,), step.grad_dtypes[0]) if self.centered else None
         teams = torch.sym_max(torch.sym_min(step.own, rstd.shape[0]), 1)
         team_sums = run.empty((1 + self.centered, teams, step.width), torch.float32)
         dx, sink = run.sink(x, x.shape, step.dx if step.dx.plain else step.dx._replace(plain=True))

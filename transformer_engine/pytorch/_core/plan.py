@@ -17,11 +17,16 @@ from torch import Tensor
 from ...common._policy import Policy
 from .._backend.device import arch_of
 from .._checks import check_tensor
+from .activation import Activate
 from .dense import Dense
+from .norm import Norm
+from .plumbing import Bias, Tap
 from .stage import Setting, Stage, Step
+from .tape import Tapes
 from .variants import variant
 
 _MOST_PLANS = 64
+_TAPED = (Activate, Bias, Dense, Norm, Tap)  # they only allocate, launch and call PyTorch
 
 BY_KEY: weakref.WeakValueDictionary[str, Chain] = weakref.WeakValueDictionary()
 
@@ -32,6 +37,7 @@ class Plan(NamedTuple):
     backward_steps: tuple[Step, ...]  # last first, as far as anything needs a gradient
     gemms: tuple[Step, ...]
     workspace_bytes: int
+    tapes: tuple[Tapes, Tapes] | None  # forward and backward
 
 
 # Each may stand another plan in for that of an eager call, given the call's `owners`.
@@ -116,7 +122,8 @@ class Chain:
 
         backward = tuple(step for step in reversed(steps) if step.differentiated)
         gemms = tuple(step for step in steps if isinstance(step.stage, Dense))
-        return Plan(setting, tuple(steps), backward, gemms, arch.workspace_mib << 20)
+        tapes = (Tapes(), Tapes()) if all(type(s.stage) in _TAPED for s in steps) else None
+        return Plan(setting, tuple(steps), backward, gemms, arch.workspace_mib << 20, tapes)
 
 
 def chain_of(width: int, *stages: Stage) -> Chain:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backend.memory import allocator
+from .._backend.memory import Empty
 from .operand import AS_IS, Operand, Request, allocate
 
 NO_SLOTS = ((None,), (None,))
@@ -26,9 +26,8 @@ class Run:
         "postponed", "scales", "skip", "weights",
     )  # fmt: skip
 
-    def __init__(self, ops: Any, like: Tensor, workspace_bytes: int, slots: Any) -> None:
-        self.empty = allocator(like)
-        self.ops, (self.scales, self.amaxes) = ops, slots
+    def __init__(self, ops: Any, empty: Empty, workspace_bytes: int, slots: Any) -> None:
+        self.ops, self.empty, (self.scales, self.amaxes) = ops, empty, slots
         self._workspace_bytes = workspace_bytes
         self._workspace: Tensor | None = None
         self.weights: Sequence[Operand] = ()  # forward: each Dense stage's weight, ready for use

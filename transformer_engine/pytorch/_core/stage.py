@@ -90,6 +90,12 @@ def as_dtype(tensor: Any, dtype: torch.dtype) -> Any:
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
+def as_input(tensor: Any, dtype: torch.dtype) -> Any:
+    """As `as_dtype`, and aligned to 16 bytes: the order of a kernel's sums follows addresses."""
+    tensor = as_dtype(tensor, dtype)
+    return tensor.clone() if type(tensor) in PLAIN_TYPES and tensor.data_ptr() & 15 else tensor
+
+
 def _materialized(tensor: Any) -> torch.Tensor:
     """Kernels read memory as it is, and some tensors only stand for their values."""
     if hasattr(tensor, "_operand"):  # quantized

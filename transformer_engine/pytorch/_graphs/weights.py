@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._backend import ops_for
+from .._backend.memory import allocator
 from .._core.dense import groups_of
 from .._core.function import _prepared_weights
 from .._core.operand import Operand
@@ -87,4 +88,4 @@ class CachedWeights:
         weights = weights_of(module, plan)
         tensors = [weights.get(place) for place in range(plan.steps[-1].parameters.stop)]
         like = _tensors_in(self._operands)[0]
-        return _prepared_weights(Run(ops_for(like), like, 0, self._slots), plan, tensors)
+        return _prepared_weights(Run(ops_for(like), allocator(like), 0, self._slots), plan, tensors)

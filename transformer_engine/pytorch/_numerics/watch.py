@@ -137,4 +137,4 @@ def watched(plan: Plan, probes: Sequence[Probe | None]) -> Plan:
                 change = {given: _with_values(getattr(step, given))}
             steps[beside] = replace(step, **change)
     backward = tuple(step for step in reversed(steps) if step.differentiated)
-    return plan._replace(steps=tuple(steps), backward_steps=backward)
+    return plan._replace(steps=tuple(steps), backward_steps=backward, tapes=None)

@@ -1,0 +1,138 @@
+"""A pass that is replayed from its tape is the pass that the stages would have made."""
+
+import weakref
+
+import pytest
+import torch
+from training import MODES, assert_same_run, batch, scales_of, small_model, under
+
+import transformer_engine.pytorch as te
+from transformer_engine.pytorch._backend import library, ops_for
+from transformer_engine.pytorch._core import function, plan, tape
+
+
+@pytest.fixture(autouse=True)
+def _new_plans():
+    for chain in list(plan.BY_KEY.values()):
+        chain._plans.clear()
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    """The passes that have gone through their stages."""
+    passes = []
+    for name in ("_forward_pass", "_backward_pass"):
+        body = getattr(function, name)
+        monkeypatch.setattr(function, name, lambda *a, body=body: passes.append(body) or body(*a))
+    return passes
+
+
+def with_and_without(run, monkeypatch):
+    got = run()
+    monkeypatch.setattr(tape, "raw_allocator", lambda like: None)
+    assert_same_run(got, run())
+
+
+def step(model, mode, x):
+    with under(mode):
+        y = model(x)
+    grads = torch.autograd.grad(y, [x, *model.parameters()], y.detach().cos())
+    return [y, *grads, *(scale.clone() for scale in scales_of(model))]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_replays_equal_the_stages(device, mode, dtype, staged, monkeypatch):
+    counts = []
+
+    def run():
+        model, trace = small_model(device).to(dtype), []
+        for index in range(4):
+            trace += step(model, mode, batch(index, device).to(dtype))
+            counts.append(len(staged))
+        return trace
+
+    with_and_without(run, monkeypatch)
+    assert counts[0] < counts[1] == counts[3] < counts[4]
+
+
+def negated(x):
+    return torch._neg_view(-x)
+
+
+def by_columns(x):
+    return x.T.contiguous().T if x.ndim == 2 else x.repeat_interleave(2)[::2]
+
+
+@pytest.mark.parametrize("mode", ["plain", "delayed"])
+@pytest.mark.parametrize("view", [negated, by_columns])
+@pytest.mark.parametrize("views", [[0, 0, 0, 1, 0], [1, 1, 1, 0, 1]])
+def test_parameters_that_change_their_layout(device, mode, view, views, monkeypatch):
+    def run():
+        torch.manual_seed(1)
+        layer, trace = te.LayerNormLinear(32, 32, device=device), []
+        for index, is_view in enumerate(views):
+            own = {name: view(p) if is_view else p for name, p in layer.named_parameters()}
+            with under(mode):
+                y = torch.func.functional_call(layer, own, batch(index, device))
+            trace += [y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))]
+        return trace
+
+    with_and_without(run, monkeypatch)
+
+
+def test_weights_that_were_one_tensor_and_are_two(device, monkeypatch):
+    def run():
+        torch.manual_seed(1)
+        mlp = te.LayerNormMLP(32, 32, device=device)
+        own, mlp.fc2_weight = mlp.fc2_weight, mlp.fc1_weight
+        trace = [t for i in range(3) for t in step(mlp, "plain", batch(i, device))]
+        mlp.fc2_weight = own
+        return trace + step(mlp, "plain", batch(3, device))
+
+    with_and_without(run, monkeypatch)
+
+
+def test_a_replay_follows_the_switch_for_tf32(device, monkeypatch):
+    layer, x, fast = te.Linear(32, 32, device=device), batch(0, device), []
+    monkeypatch.setattr(ops_for(x), "gemm", lambda *operands: fast.append(operands[-1]))
+    for allowed in (False, False, False, True):
+        monkeypatch.setattr(function, "_allows_tf32", lambda allowed=allowed: allowed)
+        monkeypatch.setattr(f"{plan.__package__}.matmul._allows_tf32", function._allows_tf32)
+        layer(x)
+    assert fast == [False, False, False, True]
+
+
+def test_a_replay_frees_each_tensor_after_its_last_use(device, monkeypatch):
+    mlp, x = te.LayerNormMLP(32, 48, device=device), batch(0, device)
+    gemm, inputs, alive = ops_for(x).gemm, [], []
+
+    def watched(*operands):
+        alive.extend(each() is not None for each in inputs)
+        inputs.append(weakref.ref(operands[0]))
+        gemm(*operands)
+
+    with torch.no_grad():
+        mlp(x), mlp(x)
+        monkeypatch.setattr(ops_for(x), "gemm", watched)
+        mlp(x)
+    assert alive == [False]
+
+
+def test_shapes_that_do_not_return_get_few_tapes(device):
+    layer = te.Linear(8, 8, device=device)
+    for tokens in range(1, 60):
+        for _ in range(12):  # as in a model of twelve layers
+            layer(torch.ones(tokens, 8, device=device))
+    (forward, _), *_ = (each.tapes for each in layer._chain._plans.values())
+    assert len(forward._replays) == 2 and len(forward._counts) <= tape._MOST_COUNTS
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_address_of_an_input_does_not_change_a_bit(any_backend, traced, monkeypatch):
+    if traced:
+        monkeypatch.setattr(f"{te.RMSNorm.__module__}.ops_for", lambda x: library.ops)
+        monkeypatch.setattr(function, "as_input", function.as_dtype)
+    norm, x = te.RMSNorm(132, device=any_backend), torch.randn(9, 132, device=any_backend)
+    shifted = torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape)
+    assert_same_run(*(step(norm, "plain", each.requires_grad_()) for each in (x, shifted)))
