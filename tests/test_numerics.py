@@ -314,7 +314,7 @@ def test_it_costs_nothing_when_off():
 
     model, x = small_model("cpu"), batch(0, "cpu")
     report = recording(model)
-    before = [calls() for _ in range(2)][-1]
+    before = [calls() for _ in range(3)][-1]  # the second writes the tapes
     with report:
         assert len(calls()) > len(before)
         late = under("delayed")(model)(x)

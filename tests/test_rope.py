@@ -112,6 +112,13 @@ def test_fused_qkv_refuses_other_splits(widths):
         apply_fused_qkv_rotary_pos_emb(torch.zeros(4, 2, 2, 32), table, table, widths)
 
 
+def test_fused_qkv_copies_the_values_of_a_single_token(device):
+    qkv, table = torch.ones(1, 1, 1, 24, device=device), torch.zeros(1, 1, 1, 8, device=device)
+    v = apply_fused_qkv_rotary_pos_emb(qkv, table, table.clone(), [8, 8, 8])[2]
+    qkv.zero_()
+    assert v.all()
+
+
 def test_no_tokens(any_backend):
     x = torch.zeros(0, 2, 3, 8, device=any_backend, requires_grad=True)
     apply_rotary_pos_emb(x, torch.zeros(4, 1, 1, 8, device=any_backend)).sum().backward()

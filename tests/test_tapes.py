@@ -136,3 +136,43 @@ def test_the_address_of_an_input_does_not_change_a_bit(any_backend, traced, monk
     norm, x = te.RMSNorm(132, device=any_backend), torch.randn(9, 132, device=any_backend)
     shifted = torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape)
     assert_same_run(*(step(norm, "plain", each.requires_grad_()) for each in (x, shifted)))
+
+
+def three_steps(device, backward=torch.Tensor.backward):
+    torch.manual_seed(1)
+    layer, trace = te.LayerNormLinear(24, 24, return_layernorm_output=True, device=device), []
+    for _ in range(3):
+        x = torch.randn(5, 24, device=device, requires_grad=True)
+        with under("current"):
+            backward(sum(layer(x)).square().sum())
+        trace += [x.grad, layer.weight.grad.clone()]
+    return trace
+
+
+def test_a_pass_that_hides_from_function_modes(device, monkeypatch):
+    def backward(loss):
+        with torch._C.DisableTorchFunction():
+            loss.backward()
+
+    with_and_without(lambda: three_steps(device, backward), monkeypatch)
+
+
+def test_a_backward_pass_that_dynamo_traces_is_not_written(monkeypatch):
+    monkeypatch.setattr(tape, "is_compiling", lambda: True)
+    monkeypatch.setattr(tape, "_Writer", None)
+    with_and_without(lambda: three_steps("cpu"), monkeypatch)
+
+
+def test_what_a_finalizer_does_during_a_pass_is_not_replayed(device, monkeypatch):
+    count, body = torch.zeros(1), function._forward_pass
+    monkeypatch.setattr(function, "_forward_pass", lambda *a: (count.add_(1), body(*a))[1])
+    three_steps(device)
+    assert count == 2
+
+
+def test_a_pass_that_reads_a_tensor_from_elsewhere_is_not_replayed(device):
+    tapes, x, outside = tape.Tapes(), torch.ones(2, device=device), []
+    for value in range(4):
+        outside[:] = [torch.full_like(x, value)]
+        total = tapes.run(lambda given, *_: given[0] + outside[0], [x], None, None)
+        assert total.tolist() == [1 + value] * 2

@@ -13,11 +13,13 @@ pass is watched, and its allocations and launches become a function that does no
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._backend.memory import PLAIN_TYPES, allocator, raw_allocator
@@ -45,7 +47,7 @@ class Tapes:
         others'. `setting` is what else it depends on. The list may be emptied, to free them early.
         """
         like = given[0]
-        raw = raw_allocator(like)
+        raw = None if is_compiling() else raw_allocator(like)  # compiled autograd traces this
         if raw is not None:
             key = (setting, like.shape, *map(type, given))
             replay = self._replays.get(key)
@@ -61,6 +63,8 @@ class Tapes:
 
     def _is_due(self, key: tuple[Any, ...]) -> bool:
         if len(self._replays) >= _MOST_TAPES or not _TYPES.issuperset(key[2:]):
+            return False
+        if torch._C._is_torch_function_all_disabled():  # the writer would be blind
             return False
         count = self._counts.pop(key, 0) + 1
         if count >= _FIRST_WAIT + _LONGER_WAIT * len(self._replays):
@@ -79,15 +83,22 @@ class _Writer(TorchFunctionMode):
         self._ops, self._raw, self._empty = ops, raw, allocator(given[0])
         self._inputs = [f"t{place}" for place in range(len(given))]
         self._count = len(given)
-        self._names: dict[int, str] = {}  # by id. No tensor is held, which would raise the peak
+        self._names: dict[int, tuple[Any, str]] = {}  # by id; weak, or the peak would rise
         self._constants: dict[str, Any] = {}
         self._guards: list[str] = []
         self._lines: list[tuple[str, set[str]]] = []  # with the tensors that each mentions
         self._mentioned: set[str] = set()
-        self._watching = True
+        self._watching = self._is_whole = True
         for name, tensor in zip(self._inputs, given):
-            if tensor is not None and (first := self._names.setdefault(id(tensor), name)) != name:
+            if first := self._name(tensor):
                 self._guards.append(f"{name} is {first}")
+            elif tensor is not None:
+                self._names[id(tensor)] = weakref.ref(tensor), name
+
+    def _name(self, value: Any) -> str:
+        """Empty unless the pass was given it, or has made it."""
+        reference, name = self._names.get(id(value), (None, ""))
+        return name if name and reference() is value else ""
 
     def __getattr__(self, op: str) -> Callable[..., None]:
         return functools.partial(self._launch, op)
@@ -107,11 +118,11 @@ class _Writer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not self._watching:
+        if not (self._watching and any(map(self._name, args))):  # such as a finalizer's call
             return result
         if result is None or isinstance(result, Tensor):
             self._write(self._constant(func), args, kwargs or {}, result)
-        elif isinstance(result, bool) and (name := self._names[id(args[0])]) in self._inputs:
+        elif isinstance(result, bool) and (name := self._name(args[0])) in self._inputs:
             self._guards.append(f"{self._constant(func)}({name}) is {result}")
         else:
             assert not isinstance(result, (list, tuple)) or Tensor not in map(type, result), func
@@ -121,7 +132,7 @@ class _Writer(TorchFunctionMode):
         named = (f"{name}={self._spell(value)}" for name, value in kwargs.items())
         line = f"{function}({', '.join([*map(self._spell, args), *named])})"
         if made is not None:
-            self._names[id(made)] = f"t{self._count}"
+            self._names[id(made)] = weakref.ref(made), f"t{self._count}"
             self._count += 1
             line = f"{self._spell(made)} = {line}"
         self._lines.append((line, self._mentioned))
@@ -129,7 +140,8 @@ class _Writer(TorchFunctionMode):
 
     def _spell(self, value: Any) -> str:
         if isinstance(value, Tensor):
-            self._mentioned.add(name := self._names[id(value)])
+            self._mentioned.add(name := self._name(value))
+            self._is_whole &= bool(name)
             return name
         if type(value) in (tuple, list):
             items = "".join(f"{self._spell(item)}, " for item in value)
@@ -143,6 +155,8 @@ class _Writer(TorchFunctionMode):
     def finish(self, result: Any) -> Replay:
         """Each tensor is dropped after its last use."""
         lines, needed = [f"return {self._spell(result)}"], self._mentioned
+        if not self._is_whole:  # a tensor came from elsewhere
+            return lambda given, ops: None
         for line, mentioned in reversed(self._lines):
             lines += [*(f"del {name}" for name in mentioned - needed), line]
             needed |= mentioned

@@ -83,7 +83,7 @@ def split_and_rotate(
     """Take [..., width] to contiguous q, k and v of [..., heads, d], with q and k rotated."""
     if query is not key:
         q, k, v = packing.split(packed)
-        return rotate(q, query), rotate(k, key), v.contiguous()
+        return rotate(q, query), rotate(k, key), v.clone(memory_format=torch.contiguous_format)
     parts: tuple[Tensor, Tensor, Tensor] = _SplitAndRotate.apply(dense(packed), packing, query)
     return parts
 
