@@ -61,6 +61,22 @@ def test_casts_whose_amaxes_are_neighbours_start_each_from_zero(kernels):
     assert amaxes.flatten().tolist() == [1, 2, 3, 99, 5, 6, 7, 99]
 
 
+def test_a_stack_serves_as_a_list(kernels):
+    ops, x = ops_for(torch.empty(0, device=kernels)), torch.randn(3, 5, 16, device=kernels)
+
+    def cast(data, amax, form):
+        forms = [form(data), form(torch.zeros_like(amax)), None, None, None, form(amax)]
+        ops.quantize_many(list(x), None, *forms, None, None, Scaling.CURRENT, Fp8.E4M3, False, 0.0)
+        return data.tolist(), amax.tolist()
+
+    def fresh():
+        return torch.zeros_like(x, dtype=torch.uint8), x.new_zeros(3, 2, 1)[:, 1]
+
+    assert cast(*fresh(), lambda stack: stack) == cast(*fresh(), list)
+    with pytest.raises(ValueError, match="expected a list or a stack of 3"):
+        cast(*fresh(), lambda stack: stack[:2])
+
+
 def test_philox_gives_its_published_vectors():
     zero, ones = torch.tensor(0), torch.tensor(-1)
     assert philox(zero, zero, zero).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]

@@ -58,7 +58,7 @@ class Reader {
     return op;
   }
 
-  // Each tensor operand is None or a list, and all the lists are as long as the first.
+  // Each tensor operand is None, a list or a stack, and all are as long as the first, a list.
   template <class Op>
   std::vector<Op> read_batch() {
     if (!PyList_Check(arguments_[0])) wrong_type("the first operand", arguments_[0], "a list");
@@ -83,8 +83,8 @@ class Reader {
   static constexpr int kCpu = 1;
 
   void convert(const char* name, PyObject* value, Tensor& tensor) {
-    if (item_ >= 0 && value != Py_None) {
-      if (!PyList_Check(value)) wrong_type(name, value, "a list");
+    const bool listed = item_ >= 0 && PyList_Check(value);
+    if (listed) {
       TE_REQUIRE(PyList_GET_SIZE(value) == count_, name, " has ", PyList_GET_SIZE(value),
                  " tensors, expected ", count_);
       value = PyList_GET_ITEM(value, item_);
@@ -103,6 +103,14 @@ class Reader {
               view.dtype()};
     TE_REQUIRE(view.strides || view.rank == 0, name, " has no strides");
     TE_REQUIRE(view.data || tensor.elements() == 0, name, " has no memory");
+    if (item_ >= 0 && !listed) take_item(name, tensor);
+  }
+
+  void take_item(const char* name, Tensor& stack) const {
+    TE_REQUIRE(stack.rank > 0 && stack.shape[0] == count_, name, " has shape ", stack.shape_text(),
+               ", expected a list or a stack of ", count_, " tensors");
+    if (stack.data) stack.data = stack.as<char>() + item_ * stack.strides[0] * size_of(stack.dtype);
+    ++stack.shape, ++stack.strides, --stack.rank;
   }
 
   void convert(const char* name, PyObject* value, bool& flag) {

@@ -50,10 +50,8 @@ def _quantize_stack(x: list[Tensor], *operands: Any) -> None:
     """`quantize` for each matrix, into stacks of the four forms. `amax` and `scale` have the same
     number of slots for each."""
     *forms, amax, scale, slot, scaling = operands[:-3]
-    forms = [form if form is None else list(form.unbind()) for form in forms]
     scale, amax = (
-        slots if slots is None else list(slots.view(len(x), -1, 1)[:, slot].unbind())
-        for slots in (scale, amax)
+        slots if slots is None else slots.view(len(x), -1, 1)[:, slot] for slots in (scale, amax)
     )
     sink = (None, *forms, scale, amax, None, None, Scaling(scaling), *operands[-3:])
     ops_on(x[0].device).quantize_many(list(x), *sink)
