@@ -61,6 +61,7 @@ EXPECTED = {
     **_for_type("Bfloat", 8),
     **_for_type("Half", 8),
     **_for_type("float", 16),
+    "remake_kernel": _sink(3, 8),
     "transpose_kernel": Least(loads_8=8, stores_16=4),
     # A run of four values is 16 bytes in float32, and 8 in the other dtypes.
     "adam_kernel": Least(loads_16=4, stores_16=5, loads_8=5, stores_8=6),

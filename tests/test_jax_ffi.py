@@ -51,7 +51,9 @@ def through_ffi(op, *operands):
 @pytest.mark.parametrize("name", OPS)
 def test_handler_equals_the_pytorch_reference(name):
     op, pick = OPS[name], random.Random(name).choice
-    ops = SimpleNamespace(**{name: functools.partial(through_ffi, op)})
+    ops = SimpleNamespace(
+        **{key: functools.partial(through_ffi, each) for key, each in OPS.items()}
+    )
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         check(ops, op, [operands_for(op, pick, dtype)], "cpu", ALIGNED)
 

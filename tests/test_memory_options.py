@@ -8,6 +8,7 @@ from training import MODES, RECIPES, assert_same_run, batch, train, under
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
+from transformer_engine.pytorch._core import remade
 
 OPTIONS = [
     ("Linear", {"save_original_input": True}),
@@ -111,3 +112,25 @@ def test_a_layer_that_saves_memory_keeps_less_than_in_bf16(device, mode):
     usual, lean, x = layer(), layer(save_memory=True), batch(0, device, torch.bfloat16)
     assert kept_bytes(lean, x, under(mode)) < kept_bytes(usual, x, under("plain"))
     assert_same_run(run(layer()), run(layer(save_memory=True)))
+
+
+@pytest.mark.parametrize("mode", RECIPES)
+@pytest.mark.parametrize("activation", ["swiglu", "geglu"])
+def test_a_gate_is_repeated_where_that_is_free(any_backend, mode, activation, monkeypatch):
+    def run():
+        torch.manual_seed(1)
+        options = {"params_dtype": torch.bfloat16, "device": any_backend}
+        mlp = te.LayerNormMLP(32, 128, activation=activation, **options)
+        mlp._chain._plans.clear()
+        trace, x = train(mlp, under(mode)(mlp), range(3)), batch(0, any_backend, torch.bfloat16)
+        with te.NumericsReport(mlp, worst=0):
+            trace += train(mlp, under(mode)(mlp), range(1))
+        kept = kept_bytes(mlp, x, under(mode))
+        mlp._chain._plans.clear()
+        return trace, kept
+
+    lean, lean_bytes = run()
+    monkeypatch.setattr(remade, "is_free_to_repeat", lambda step: False)
+    usual, usual_bytes = run()
+    assert_same_run(lean, usual)
+    assert lean_bytes <= usual_bytes - 128 * batch(0, "cpu").numel() // 32

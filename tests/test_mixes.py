@@ -50,6 +50,7 @@ MODULES = {
     "Linear": lambda n, **o: te.Linear(n, n, **o),
     "LayerNormLinear": lambda n, **o: te.LayerNormLinear(n, n, bias=False, **o),
     "LayerNormMLP": lambda n, **o: te.LayerNormMLP(n, 20, activation="swiglu", **o),
+    "wide LayerNormMLP": lambda n, **o: te.LayerNormMLP(n, 128, activation="swiglu", **o),
     "GroupedLinear": lambda n, **o: te.GroupedLinear(3, n, n, **o),
     "TransformerLayer": lambda n, **o: te.TransformerLayer(n, 24, 2, attention_dropout=0.0, **o),
     "Sequential": lambda n, device, params_dtype: ops.Sequential(

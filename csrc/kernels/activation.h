@@ -42,9 +42,10 @@ struct ActivationFunction {
       const float linear = gelu ? 1.5957691216f : bare ? 1 : alpha;
       const float cubic = gelu ? 0.0713548163f : 0, weighted = !bare;
       limited([&](float x) {
-        const float bend = cubic * x * x, s = fast_reciprocal(1 + fast_exp(-x * (linear + bend)));
+        // Fused by hand, so that the value has the same bits whether or not the slope is used.
+        const float bend = cubic * x, s = fast_reciprocal(1 + fast_exp(-x * fmaf(bend, x, linear)));
         const float value = bare ? s : x * s;
-        return Activated{value, weighted * s + (value - value * s) * (linear + 3 * bend)};
+        return Activated{value, weighted * s + (value - value * s) * fmaf(3 * bend, x, linear)};
       });
     }
   }
@@ -53,5 +54,8 @@ struct ActivationFunction {
   TE_DEVICE bool clips(float b) const { return fabsf(b) > limit; }
   TE_DEVICE float factor(float b) const { return (clips(b) ? copysignf(limit, b) : b) + offset; }
 };
+
+// In activation_forward.cu.
+void activate(const Tensor& x, const ActivationFunction& f, const Sink& sink, const Queue& queue);
 
 }  // namespace te

@@ -35,13 +35,17 @@ struct Activate : ProducerOf<T> {
 
 }  // namespace
 
+void activate(const Tensor& x, const ActivationFunction& f, const Sink& sink, const Queue& queue) {
+  with_type(sink.dtype, [&](auto type) {
+    using T = decltype(type);
+    drain(Activate<T>{{}, x.as<T>(), sink.n * (f.gated ? 2 : 1), f}, sink, queue);
+  });
+}
+
 void launch(const ActivationForward& a, const Queue& queue) {
   TE_REQUIRE(!a.gated || a.x_width % 2 == 0, "x has the odd width ", a.x_width,
              ", but a gated activation splits it in two");
-  with_type(a.dtype, [&](auto type) {
-    using T = decltype(type);
-    drain(Activate<T>{{}, a.x.as<T>(), a.x_width, ActivationFunction::of(a)}, a, queue);
-  });
+  activate(a.x, ActivationFunction::of(a), a, queue);
 }
 
 }  // namespace te

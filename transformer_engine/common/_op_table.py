@@ -72,7 +72,7 @@ class Op:
     inputs: tuple[Operand, ...]
     sink: bool = False  # the operands of SINK follow
     width: str = ""  # the sink's n, as a C++ expression, where no input has that size
-    batched: bool = False  # each tensor operand is a list, and one launch serves them all
+    batched: bool = False  # each tensor operand is a list or a stack: one launch serves them all
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -82,7 +82,7 @@ class Op:
 def one_by_one(single: Callable[..., None], *operands: Any) -> None:
     """Serve a batched op's operands with one call for each item."""
     for i in range(len(operands[0])):
-        single(*(value[i] if isinstance(value, list) else value for value in operands))
+        single(*(value[i] if hasattr(value, "__len__") else value for value in operands))
 
 
 def norm_teams(row_bytes: int, centered: bool, compute_units: int) -> int:
@@ -121,6 +121,8 @@ _ACTIVATION = (
     Attribute("limit", float),
     Attribute("offset", float),
 )
+
+_ACTIVATION_GRADIENT = (Tensor("dy", "T", "*m dy_width"), Tensor("x", "T", "*m n"), *_ACTIVATION)
 
 # A token of `packed` is `groups` times a share of the heads of q, then of k, then of v.
 _PACKED = Tensor("packed", "T", "outer inner width")
@@ -191,9 +193,19 @@ _TABLE = (
         sink=True,
         width="gated ? x_width / 2 : x_width",
     ),
+    Op("activation_backward", _ACTIVATION_GRADIENT, sink=True),
     Op(
-        "activation_backward",
-        (Tensor("dy", "T", "*m dy_width"), Tensor("x", "T", "*m n"), *_ACTIVATION),
+        "activation_remake",  # `activation_backward`, and the forward result again, by columns
+        (
+            *_ACTIVATION_GRADIENT,
+            # As the sink's operands of the same names.
+            _maybe("y_scale_inv", "any", "", "write"),
+            Tensor("y_data_t", "uint8", "y_columns y_rows", "write"),
+            _maybe("y_scale_inv_t", "any", "", "write"),
+            _maybe("y_scale", "float32", "1"),
+            _maybe("y_amax", "float32", "1", "update"),
+            *(replace(option, name=f"y_{option.name}") for option in SINK[-4:]),
+        ),
         sink=True,
     ),
     Op(

@@ -43,7 +43,8 @@ class Activate(Stage):
     def backward(
         self, run: Run, step: Step, dy: Operand, saved: list[Any]
     ) -> tuple[Any, Sequence[Any]]:
-        x = saved.pop()
+        if (x := saved.pop()) is None:  # the next stage has done it. See remade.py
+            return dy, ()
         dx, sink = run.sink(x, x.shape, step.dx)
         run.ops.activation_backward(dy.plain, x, *step.own, *sink)
         return dx, ()

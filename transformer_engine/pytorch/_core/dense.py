@@ -97,11 +97,10 @@ class Dense(Stage):
             own = own._replace(
                 weight=own.weight._replace(columnwise=False), late_weight=late_weight
             )
-        if self.repeats and self._KEEPS_SCALES and step.needs_dx and step.needs_grads[0]:
+        repeats = self.repeats or (step.x.columnwise and remade.is_free_to_repeat(step.before))
+        if repeats and self._KEEPS_SCALES and step.needs_dx and step.needs_grads[0]:
             form = remade.for_later(step.x, rowwise=own.backward == "dequantized")
-            late_input = remade.LateActivation(
-                self.repeats, AS_IS if own.saves_plain_input else form
-            )
+            late_input = remade.LateActivation(AS_IS if own.saves_plain_input else form)
             own = own._replace(late_input=late_input)
             if own.fp8:
                 step.x = step.x._replace(plain=False, columnwise=False)
@@ -191,7 +190,7 @@ class Dense(Stage):
         if step.needs_dx:
             dx = run.convert(self._input_gradient(run, step, dy, *kept[2:]), step.dx)
         if step.own.late_input:
-            kept[:2] = step.own.late_input.make(run, saved[-1], kept[1])
+            dx, kept[:2] = step.own.late_input.make(run, step.before, dx, saved, kept[1])
         if step.needs_grads[0] and run.postponed is not None:
             job = functools.partial(self._postponed, run.for_later(), step, dy, kept)
             run.postponed.append((step.parameters.start, job))

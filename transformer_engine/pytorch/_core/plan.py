@@ -114,6 +114,7 @@ class Chain:
             steps.append(
                 Step(stage, its_setting, own, width, any(needs[:first]), tuple(needs[own]), dtypes)
             )
+            steps[-1].before = steps[-2] if len(steps) > 1 else None
             steps[-1].differentiated = any(needs[: own.stop])
             stage.plan(steps[-1])
             width, first = stage.output_width(width), own.stop

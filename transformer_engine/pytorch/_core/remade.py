@@ -14,7 +14,7 @@ from ...common._formats import Scaling
 from .activation import Activate
 from .operand import AS_IS, Operand, Request
 from .run import Run
-from .stage import Saved, as_dtype
+from .stage import Saved, Step, as_dtype
 
 
 def scale_for_later(run: Run, request: Request) -> Tensor | None:
@@ -59,20 +59,33 @@ class LateWeight(NamedTuple):
         return made.data_t, made.scale_inv_t
 
 
+def is_free_to_repeat(step: Step | None) -> bool:
+    """Whether it is an activation whose backward kernel gives its result too, from the same read.
+    See csrc/kernels/activation_backward.cu."""
+    if step is None or not isinstance(step.stage, Activate):
+        return False
+    return step.stage.gated and step.width % 256 == 0 and step.setting.dtype == torch.bfloat16
+
+
 class LateActivation(NamedTuple):
     """The input of a layer that follows an activation, which keeps its own input anyway."""
 
-    stage: Activate
     request: Request
 
     def keep(self, run: Run, request: Request) -> Saved:
         return None, scale_for_later(run, request)
 
-    def make(self, run: Run, x: Tensor, scale: Any) -> Saved:
-        stage = self.stage
-        shape = (*x.shape[:-1], stage.output_width(x.shape[-1]))
-        y, sink = run.with_scale(scale).sink(x, shape, self.request)
-        run.ops.activation_forward(x, *stage.attributes(), *sink)
-        if self.request is AS_IS:
-            return y.plain, None
-        return (y.data, y.scale_inv) if self.request.rowwise else (y.data_t, y.scale_inv_t)
+    def make(
+        self, run: Run, activation: Any, dy: Operand, saved: list[Any], scale: Any
+    ) -> tuple[Operand, Saved]:
+        """What the activation's step is to get for `dy`, and its result. One op may do both passes:
+        it then takes the activation's input out of `saved`, and gives that input's gradient."""
+        x = saved[-1]
+        y, sink = run.with_scale(scale).sink(x, dy.shape, self.request)
+        if not self.request.columnwise:
+            run.ops.activation_forward(x, *activation.own, *sink)
+            return dy, (y.plain, None) if self.request is AS_IS else (y.data, y.scale_inv)
+        dx, dx_sink = run.sink(x, x.shape, activation.dx)
+        run.ops.activation_remake(dy.plain, x, *activation.own, *sink[2:7], *sink[9:], *dx_sink)
+        saved[-1] = None
+        return dx, (y.data_t, y.scale_inv_t)

@@ -37,6 +37,7 @@ class Step:
     needs_dx: bool
     needs_grads: tuple[bool, ...]  # of its parameters
     grad_dtypes: tuple[torch.dtype, ...]
+    before: Step | None = None  # in its chain
     x: Request = AS_IS  # how it wants its input
     dy: Request = AS_IS  # and the gradient of its output
     y: Request = AS_IS  # how the next stage wants its output

@@ -136,5 +136,7 @@ def watched(plan: Plan, probes: Sequence[Probe | None]) -> Plan:
             else:
                 change = {given: _with_values(getattr(step, given))}
             steps[beside] = replace(step, **change)
+    for place in range(1, len(steps)):
+        steps[place] = replace(steps[place], before=steps[place - 1])
     backward = tuple(step for step in reversed(steps) if step.differentiated)
     return plan._replace(steps=tuple(steps), backward_steps=backward, tapes=None)

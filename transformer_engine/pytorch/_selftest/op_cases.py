@@ -161,6 +161,23 @@ def activation_backward(pick: Pick) -> Values:
     return values | sink(pick, pick(ROWS), width * (1 + values["gated"])) | {"dy_width": width}
 
 
+def activation_remake(pick: Pick) -> Values:
+    values = activation_backward(pick)
+    if not pick(BOOLEANS):  # what one kernel serves in bfloat16
+        width = pick([128, 256])
+        values = activation(pick) | sink(pick, pick(ROWS), 2 * width)
+        values |= {"gated": True, "dy_width": width}
+    y = sink(pick, values["m"], values["dy_width"])
+    scaling = pick([values["scaling"], y["scaling"]]) or Scaling.CURRENT
+    values |= {f"y_{name}": y[name] for name in ("format", "power_of_two", "epsilon")}
+    values |= {"y_scaling": scaling, "y_rows": y["m_padded"], "y_columns": y["n_padded"]}
+    inverse = "y_scale_inv_t" if scaling > Scaling.CURRENT else "y_scale_inv"
+    values[inverse] = scales(scaling, y["n_padded"], y["m_padded"])
+    if scaling <= Scaling.CURRENT:
+        values["y_scale" if scaling == Scaling.TENSOR else "y_amax"] = torch.tensor([37.3])
+    return values
+
+
 def dropout_add(pick: Pick) -> Values:
     values = sink(pick, pick(ROWS), _one_of(pick, *WIDTHS)) | flags(pick, "bias", "residual")
     probability = pick([0.1, 0.0, 0.5, 1.0])

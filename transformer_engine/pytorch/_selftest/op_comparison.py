@@ -99,6 +99,13 @@ def check(ops: Any, op: Op, batch: list[Operands], device: Device, offsets: Sequ
         if op.sink and op.name not in EXACT_OPS:
             want[len(op.inputs) :] = _sink_of_own_values(ops, op, operands, device, offsets)
             exact |= {spec.name: True for spec in SINK}
+        if op.name == "activation_remake":
+            sink = [None, None, *operands[7:12], None, None, *operands[12:16]]
+            forward = OPS["activation_forward"]
+            want[7:12] = _sink_of_own_values(ops, forward, operands[1:7] + sink, device, ALIGNED)[
+                2:7
+            ]
+            exact |= {spec.name: True for spec in op.inputs[7:]}
         for spec, before, a, b in zip(op.operands, operands, got, want, strict=True):
             if isinstance(spec, Tensor) and a is not None and spec.access != "scratch":
                 summed = spec.name == "column_sum"

@@ -3,7 +3,7 @@
 It computes in float32 and quantizes bit for bit as the kernels do.
 """
 
-from .activation import activation_backward, activation_forward
+from .activation import activation_backward, activation_forward, activation_remake
 from .dropout import dropout_add
 from .gemm import gemm
 from .multi_tensor import adam, compute_scales, partial_norms, rescale, sgd
@@ -16,6 +16,7 @@ from .update_scales import update_scales
 __all__ = [
     "activation_backward",
     "activation_forward",
+    "activation_remake",
     "adam",
     "compute_scales",
     "dequantize",

@@ -75,3 +75,9 @@ def activation_backward(
         db = grad * _value(clipped, kind, alpha)
         dx = torch.cat((dx, db * ~(b.abs() > limit) if limited else db), dim=1)
     quantize(dx.to(x.dtype), *sink)
+
+
+def activation_remake(dy: Tensor, x: Tensor, *operands: Any) -> None:
+    function, forms, cast, sink = operands[:5], operands[5:10], operands[10:14], operands[14:]
+    activation_backward(dy, x, *function, *sink)
+    activation_forward(x, *function, *(None, None, *forms, None, None, *cast))
