@@ -46,5 +46,8 @@ class Launch(NamedTuple):
         device = arguments[0].device if device is None else device
         if device.type == "cpu":  # with NumPy 2.4, Triton 3.6 interprets loops only to a constant
             arguments = [tl.constexpr(a) if isinstance(a, int) else a for a in arguments]
-        with torch.cuda.device(-1 if device.type == "cpu" else device):
-            self.kernel[(self.programs,)](*arguments, **self.constants)
+        elif device.index != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                self.kernel[(self.programs,)](*arguments, **self.constants)
+            return
+        self.kernel[(self.programs,)](*arguments, **self.constants)
