@@ -164,6 +164,17 @@ def test_follows_torch_autocast(device, mode):
     assert error(got[0], model(x)) < (0.02 if mode == "plain" else 0.2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_weight_in_parts_follows_autocast_to_the_other_16_bit_type(device, dtype):
+    other = torch.bfloat16 if dtype == torch.float16 else torch.float16
+    layer = te.Linear(32, 64, parameters_split=("a", "b"), params_dtype=dtype, device=device)
+    x = torch.randn(6, 32, device=device)
+    with torch.autocast(device, other):
+        y = randomized(layer)(x)
+        parts = F.linear(x, layer.a_weight, layer.a_bias), F.linear(x, layer.b_weight, layer.b_bias)
+    assert_near([y], [torch.cat(parts, 1)], 0.01)
+
+
 def test_outputs_can_change_in_place_and_graphs_can_be_kept(device):
     model, x = small_model(device), torch.randn(7, 32, device=device, requires_grad=True)
     loss = under("current")(model)(x).relu_().sum()

@@ -63,3 +63,12 @@ def compute_dtype(tensor: torch.Tensor) -> tuple[torch.dtype, bool]:
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype:
     return compute_dtype(tensor)[0]
+
+
+def concatenated(parts: list[torch.Tensor]) -> torch.Tensor:
+    """`torch.cat`, which under autocast to one 16-bit type would refuse the other."""
+    first = parts[0]
+    if first.is_meta or autocast_dtype(first) == first.dtype:
+        return torch.cat(parts)
+    with torch.autocast(first.device.type, enabled=False):
+        return torch.cat(parts)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from .._backend.device import compute_dtype
+from .._backend.device import compute_dtype, concatenated
 from .._core.activation import activation_stage
 from .._core.dense import Dense
 from .._core.plan import chain_of
@@ -83,7 +83,7 @@ class _Part(NamedTuple):
 
 
 def _joined(tensors: list[Any]) -> Any:
-    return tensors[0] if len(tensors) == 1 or tensors[0] is None else torch.cat(tensors)
+    return tensors[0] if len(tensors) == 1 or tensors[0] is None else concatenated(tensors)
 
 
 class Fusion:

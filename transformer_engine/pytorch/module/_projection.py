@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backend.device import Device
+from .._backend.device import Device, concatenated
 from .._checks import check_choice, check_size, divide
 from .._core.dense import Dense
 from .._core.plumbing import Bias
@@ -97,7 +97,7 @@ class Projection(ParallelModule):
         if len(names) == 1:
             own = self._parameters.get(names[0])  # quicker than the attribute, where it is there
             return getattr(self, names[0]) if own is None else own
-        return torch.cat([getattr(self, name) for name in names])
+        return concatenated([getattr(self, name) for name in names])
 
     def _project(
         self, inp: Any, norm: tuple[Any, ...], first: bool | None, fp8_output: bool, fp8_grad: bool
