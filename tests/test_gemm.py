@@ -148,6 +148,15 @@ def test_large_tiles_in_several_bands(backend, scalings):
     Problem((1168, 848, 144), scalings=scalings, extras="bias").check(backend)
 
 
+@pytest.mark.skipif(not ON_GPU, reason="test_triton_gemm_on_amd.py interprets this kernel")
+@cases("extras", ["", "accumulate", "bias addend"])
+@cases("formats", [(E4M3, E4M3), (E5M2, E4M3)])
+@cases("scalings", BLOCKS)
+def test_whole_blocks(scalings, formats, extras):
+    options = {"scalings": scalings, "formats": formats, "extras": extras}
+    Problem((1152, 1024, 640), F32 if extras == "accumulate" else BF16, **options).check(run_triton)
+
+
 @cases("name", ["a", "b", "a_scale_inv", "bias", "addend", "out", "workspace"])
 @cases("scalings", [NONE, *FAMILIES])
 def test_misaligned_after_aligned(scalings, name):

@@ -70,7 +70,7 @@ GEMMS = {
     },
 }
 USUAL = ("large", "aligned")
-UNUSUAL = [("small", "aligned"), ("large", "odd"), ("large", "huge")]
+UNUSUAL = [("small", "aligned"), ("large", "odd"), ("large", "huge"), ("uneven", "aligned")]
 
 NORMS = {
     "layer": {},
@@ -326,6 +326,7 @@ def test_every_triton_function_is_covered():
     }
     arch = ARCHS[TARGETS[0]]
     launches = [gemm_launch(arch, *USUAL), *norm_launches(arch, *WIDEST[0])]
+    launches += [gemm_launch(ARCHS["gfx942"], *USUAL, **GEMMS["block"]["forward"])]
     launches += [*attention_launches(arch), *location_launches(arch)]
     launches += [grouped_launch(arch, "forward"), *spread_launches(arch)]
     launches += [*row_launches(arch), *router_launches(arch), *loss_launches(arch)]

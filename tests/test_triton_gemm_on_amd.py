@@ -1,5 +1,6 @@
 """The tiles and the widening that only AMD cards get, under Triton's interpreter."""
 
+import itertools
 import os
 from unittest import mock
 
@@ -13,9 +14,9 @@ from transformer_engine.common._arch import ARCHS
 from transformer_engine.common._formats import Fp8, Scaling
 from transformer_engine.pytorch._backend import triton_gemm, triton_gemm_kernel
 from transformer_engine.pytorch._backend.reference.scaling import FP8_DTYPES
-from transformer_engine.pytorch._backend.triton_launch import Launch
 from transformer_engine.pytorch._selftest.gemm_problem import Problem
 
+BLOCKS = list(itertools.product((Scaling.BLOCK_1D, Scaling.BLOCK_2D), repeat=2))
 kernels = interpreted(triton_gemm_kernel.__name__)
 
 with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
@@ -35,6 +36,17 @@ def test_every_byte_widens_exactly(fp8):
     torch.testing.assert_close(out.float(), want, rtol=0, atol=0, equal_nan=True)
 
 
+def solve(problem, target):
+    """Check the result, and name the kernel that gave it."""
+    op = triton_gemm.Call(**problem.operands)
+    launch = triton_gemm.configure(op, ARCHS[target])
+    if launch.constants.get("WIDE") is not None:
+        launch.constants["WIDE"] = tl.float32  # the interpreter has no bfloat16 arithmetic
+    launch._replace(kernel=getattr(kernels, launch.kernel.__name__)).run()
+    problem.assert_solved(op.out, on_gpu=False)
+    return launch.kernel.__name__
+
+
 @pytest.mark.parametrize("size", [(144, 32, 160), (131, 19, 150)], ids=["aligned", "ragged"])
 @pytest.mark.parametrize(
     ("target", "scalings"),
@@ -48,9 +60,11 @@ def test_every_byte_widens_exactly(fp8):
 )
 def test_products(target, scalings, size):
     problem = Problem(size, torch.float32, scalings=scalings, extras="bias addend")
-    op = triton_gemm.Call(**problem.operands)
-    launch = Launch(kernels.gemm_kernel, *triton_gemm.configure(op, ARCHS[target]))
-    if launch.constants["WIDE"] is not None:
-        launch.constants["WIDE"] = tl.float32  # the interpreter has no bfloat16 arithmetic
-    launch.run()
-    problem.assert_solved(op.out, on_gpu=False)
+    assert solve(problem, target) == "gemm_kernel"
+
+
+@pytest.mark.parametrize("scalings", BLOCKS, ids=lambda pair: f"{pair[0].name}-{pair[1].name}")
+def test_whole_blocks_go_by_halves(scalings, monkeypatch):
+    monkeypatch.setattr(triton_gemm, "_LEAST_LARGE_TILES", 1)
+    problem = Problem((256, 384, 640), torch.float32, scalings=scalings, extras="bias addend")
+    assert solve(problem, "gfx950") == "block_kernel"

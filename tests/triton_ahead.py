@@ -19,7 +19,6 @@ from transformer_engine.pytorch._backend.flash.ops import Problem
 from transformer_engine.pytorch._backend.moe import launch as moe
 from transformer_engine.pytorch._backend.moe.layout import Routing, room_for
 from transformer_engine.pytorch._backend.reference.scaling import FP8_DTYPES
-from transformer_engine.pytorch._backend.triton_launch import Launch
 
 ROWS = 1 << 12
 
@@ -58,7 +57,7 @@ def gemm_launch(
     formats=(Fp8.E4M3,) * 2, layout=(False, False), extras=True, fast=False, foreign=False,
 ):  # fmt: skip
     """The formats are in the card's FP8 flavour, or in the other if `foreign`."""
-    side = {"small": 256, "large": 2048}[size]
+    side = {"small": 256, "large": 2048, "uneven": 2064}[size]
     m, n, k = (length + (memory == "odd") for length in (side, side, 512))
     scaled = scalings[0] != Scaling.NONE
     a, b = (
@@ -76,7 +75,7 @@ def gemm_launch(
         a, b, *scales, bias, addend, empty((m, n), out, memory), None, *layout, *scalings,
         *(fp8.in_flavour(flavour) for fp8 in formats), False, fast,
     )  # fmt: skip
-    return Launch(triton_gemm.gemm_kernel, *triton_gemm.configure(op, arch))
+    return triton_gemm.configure(op, arch)
 
 
 def norm_launches(arch, n, memory, dtype=torch.bfloat16, centered=True, residual=True, teams=512):

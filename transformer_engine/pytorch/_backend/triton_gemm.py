@@ -16,7 +16,7 @@ from .._checks import FLOATS
 from .device import arch_of
 from .gemm_call import Call
 from .reference.scaling import FP8_DTYPES
-from .triton_gemm_kernel import gemm_kernel
+from .triton_gemm_kernel import block_kernel, gemm_kernel
 from .triton_launch import Launch, is_ragged
 
 _LEAST_LARGE_TILES = 64  # with fewer, most of a card would idle
@@ -142,17 +142,35 @@ def _against_spills(op: Call, sizes: Sequence[int], widen: bool, arch: Arch) -> 
     return changes
 
 
-def configure(op: Call, arch: Arch) -> tuple[int, list[Any], dict[str, Any]]:
-    """The number of programs, the kernel's arguments, and its constants and compiler options."""
+def _has_whole_blocks(op: Call, m: int, n: int, k: int) -> bool:
+    whole = not (m | n | k) % 128 and not is_ragged((), (op.a, op.b, op.bias, op.addend, op.out))
+    return whole and Scaling(op.a_scaling).family == "block" and 128 * k < 1 << 31
+
+
+def _by_halves(op: Call, arch: Arch, programs: int, arguments: list[Any]) -> Launch:
+    """The operand that is cut is the one whose halves need the fewest registers."""
+    rows, columns = (128, 64) if op.b_scaling == Scaling.BLOCK_2D else (64, 128)
+    stages = min(3, max(2, arch.lds_kib // _KIB_PER_STAGE))
+    constants = {
+        "A_SCALING": int(op.a_scaling), "B_SCALING": int(op.b_scaling), "ROWS": rows,
+        "COLUMNS": columns, "STAGES": stages, "num_stages": stages, "num_warps": 4,
+    }  # fmt: skip
+    return Launch(block_kernel, programs, arguments, constants)
+
+
+def configure(op: Call, arch: Arch) -> Launch:
     m, n, k = _check(op)
     inputs, widen = _inputs(op, arch)
     tile = _tile_size(m, n, arch)
+    arguments = [*inputs, op.bias, op.out if op.accumulate else op.addend, op.out, m, n, k]
+    if tile == 128 and not widen and _has_whole_blocks(op, m, n, k):
+        return _by_halves(op, arch, m * n // tile**2, arguments)
+    arguments += (
+        *((1, m) if op.a_transposed else (k, 1)),
+        *((1, n) if op.b_transposed else (k, 1)),
+    )
     # On the host the interpreter runs the kernel, and it has no bfloat16 arithmetic.
     wide = tl.float32 if arch.platform == "host" else tl.bfloat16
-    arguments = [
-        *inputs, op.bias, op.out if op.accumulate else op.addend, op.out, m, n, k,
-        *((1, m) if op.a_transposed else (k, 1)), *((1, n) if op.b_transposed else (k, 1)),
-    ]  # fmt: skip
     constants: dict[str, Any] = {
         "A_SCALING": int(op.a_scaling),
         "B_SCALING": int(op.b_scaling),
@@ -170,11 +188,12 @@ def configure(op: Call, arch: Arch) -> tuple[int, list[Any], dict[str, Any]]:
         constants["maxnreg"] = 128  # two programs fit, so one can multiply while the other widens
     if arch.platform == "hip":
         constants |= _against_spills(op, (m, n, k), widen, arch)
-    return ceil_div(m, constants["TILE"]) * ceil_div(n, constants["TILE"]), arguments, constants
+    programs = ceil_div(m, constants["TILE"]) * ceil_div(n, constants["TILE"])
+    return Launch(gemm_kernel, programs, arguments, constants)
 
 
 def gemm(*operands: Any) -> None:
     """Run the op table's `gemm` on the current stream of the operands' device."""
     op = Call(*operands)
     arch = ARCHS["cpu"] if op.a.is_cpu else arch_of(op.a.device)
-    Launch(gemm_kernel, *configure(op, arch)).run()
+    configure(op, arch).run()

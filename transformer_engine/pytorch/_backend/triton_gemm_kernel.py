@@ -1,4 +1,4 @@
-"""The Triton GEMM kernel. triton_gemm.py checks its operands and launches it."""
+"""The Triton GEMM kernels. triton_gemm.py checks the operands, and launches one of them."""
 
 from __future__ import annotations
 
@@ -160,6 +160,20 @@ def _add_step(
 
 
 @triton.jit
+def _store(
+    total: tl.tensor, bias: tl.tensor, addend: tl.tensor, out: tl.tensor,
+    row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor,
+) -> None:  # fmt: skip
+    place = row[:, None] * n + column[None, :]
+    mask = (row < m)[:, None] & (column < n)[None, :]
+    if bias is not None:
+        total += tl.load(bias + column, column < n).to(tl.float32)[None, :]
+    if addend is not None:
+        total += tl.load(addend + place, mask).to(tl.float32)
+    tl.store(out + place, total.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
 def gemm_kernel(
     a: tl.tensor, b: tl.tensor, a_scales: tl.tensor, b_scales: tl.tensor,
     bias: tl.tensor, addend: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
@@ -194,10 +208,44 @@ def gemm_kernel(
 
     if A_SCALING != _NONE and A_SCALING < _BLOCK_1D:
         total = total * tl.load(a_scales) * tl.load(b_scales)
-    place = row[:, None] * n + column[None, :]
-    mask = (row < m)[:, None] & (column < n)[None, :]
-    if bias is not None:
-        total += tl.load(bias + column, column < n).to(tl.float32)[None, :]
-    if addend is not None:
-        total += tl.load(addend + place, mask).to(tl.float32)
-    tl.store(out + place, total.to(out.dtype.element_ty), mask)
+    _store(total, bias, addend, out, row, column, m, n)
+
+
+@triton.jit
+def _add_scaled(total: tl.tensor, product: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """A scale for each row times one for each column would take as many registers as `product`."""
+    return total + (product * (x * y) if y.numel == 1 else product * x * y)
+
+
+@triton.jit
+def block_kernel(
+    a: tl.tensor, b: tl.tensor, a_scales: tl.tensor, b_scales: tl.tensor,
+    bias: tl.tensor, addend: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """128 x 128 of `out` in two halves of ROWS x COLUMNS. All sizes are multiples of 128.
+
+    A step's product is scaled before it is added, so both are held. By halves, that leaves enough
+    registers for two programs on a unit, and one scales while the other multiplies.
+    """
+    top, left = _tile_origin(m, n, 128)
+    bottom, right = top + (128 - ROWS), left + (128 - COLUMNS)
+    down, across, depth = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, 128)
+    in_a, in_b = down[:, None] * k + depth[None, :], across[:, None] * k + depth[None, :]
+    first, second = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.float32)
+
+    for start in tl.range(0, k, 128, num_stages=STAGES):  # which prefetches the scales too
+        x_scale = _block_scales(a_scales, top, m, k, start, A_SCALING, ROWS)[:, None]
+        y_scale = _block_scales(b_scales, left, n, k, start, B_SCALING, COLUMNS)[None, :]
+        x, y = tl.load(a + top * k + start + in_a), tl.load(b + left * k + start + in_b)
+        first = _add_scaled(first, tl.dot(x, tl.trans(y)), x_scale, y_scale)
+        if ROWS < 128:
+            x_scale = _block_scales(a_scales, bottom, m, k, start, A_SCALING, ROWS)[:, None]
+            x = tl.load(a + bottom * k + start + in_a)
+        else:  # b has squares, so its scale stays
+            y = tl.load(b + right * k + start + in_b)
+        second = _add_scaled(second, tl.dot(x, tl.trans(y)), x_scale, y_scale)
+
+    _store(first, bias, addend, out, top + down, left + across, m, n)
+    _store(second, bias, addend, out, bottom + down, right + across, m, n)
