@@ -134,16 +134,16 @@ TE_KERNEL(kThreads, 7)
 void packed_rope_kernel(TE_PARAMS PackedParams<T> p) {
   const int first_value = p.q_share + p.kv_share, in_group = first_value + p.kv_share;
   const int64_t token = int64_t(blockIdx.x) * p.groups * p.d;
-  T *const packed = p.packed + token * in_group, *const q = p.q + token * p.q_share;
-  T *const k = p.k + token * p.kv_share, *const v = p.v + token * p.kv_share;
+  // By value: a choice between references would keep what they refer to in AMD's scratch memory.
+  const auto either = [](bool first, auto a, auto b) { return first ? a : b; };
   rotate_token<T, kLength>(p, p.groups * in_group, [&](int number) {
     const int head = number % in_group, group = number / in_group;
     const bool is_query = head < p.q_share, turns = head < first_value;
-    const int own = is_query ? group * p.q_share + head
-                             : group * p.kv_share + head - (turns ? p.q_share : first_value);
-    T* const key_or_value = turns ? k : v;
-    T* const part = (is_query ? q : key_or_value) + own * p.d;
-    T* const whole = packed + number * p.d;
+    const int share = either(is_query, p.q_share, p.kv_share);
+    const int own =
+        group * share + head - either(is_query, 0, either(turns, p.q_share, first_value));
+    T* const part = either(is_query, p.q, either(turns, p.k, p.v)) + token * share + own * p.d;
+    T* const whole = p.packed + token * in_group + number * p.d;
     return p.transposed ? Head<T>{part, whole, turns} : Head<T>{whole, part, turns};
   });
 }
