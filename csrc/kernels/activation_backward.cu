@@ -25,10 +25,9 @@ struct Gradient {
           Floats<kPatch> da, db, value;
 #pragma unroll
           for (int j = 0; j < kPatch; ++j) {
-            const Activated y = function(a[i][j]);
-            const float factor = f.factor(TE_AFRESH(b[i][j]));
-            da[j] = g[i][j] * y.slope * factor, value[j] = y.value * factor;
-            db[j] = g[i][j] * (f.clips(TE_AFRESH(b[i][j])) ? 0 : y.value);
+            const Activated y = function(a[i][j], b[i][j]);
+            da[j] = g[i][j] * y.slope * y.factor, db[j] = g[i][j] * y.factor_gradient;
+            value[j] = y.value * y.factor;
           }
           emit(top + i, Row<T>::rounded(da), Row<T>::rounded(db), Row<T>::rounded(value));
         }

@@ -24,7 +24,8 @@ struct Activate : ProducerOf<T> {
           Floats<kPatch> y;
 #pragma unroll
           for (int j = 0; j < kPatch; ++j) {
-            y[j] = function(a[i][j]).value * f.factor(TE_AFRESH(b[i][j]));
+            const Activated each = function(a[i][j], b[i][j]);
+            y[j] = each.value * each.factor;
           }
           patch[top + i] = Row<T>::rounded(y);
         }

@@ -227,8 +227,8 @@ TE_DEVICE void drain_tile(const Producer& producer, const SinkParams& p, unsigne
     producer.fill(Place(y, x), p.extent, patch, second);
 #pragma unroll 1
     for (unsigned part = 0; part < 2; ++part) {
-      sink_detail::drain_patch<T>(patch, Place(y, x + part * across), TE_AFRESH_ARGUMENT(p),
-                                  shared);
+      sink_detail::drain_patch<T>(patch, Place(y, TE_AFRESH(x) + part * TE_AFRESH(across)),
+                                  TE_AFRESH_ARGUMENT(p), shared);
       __syncthreads();
 #pragma unroll
       for (int i = 0; i < kPatch; ++i) patch[i] = second[i];
