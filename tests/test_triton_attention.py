@@ -78,7 +78,7 @@ def test_a_chosen_mix(options):
 
 @pytest.mark.parametrize("layout", ["bshd", "sbhd", "thd"])
 def test_decoding_shares_the_keys_among_programs(layout, monkeypatch):
-    monkeypatch.setattr(te.attention._triton, "_LEAST_PART", 32)
+    monkeypatch.setattr(te.attention._triton, "_LEAST_PART", 4)
     module = attention(
         qkv_format=layout,
         attn_mask_type="padding_causal_bottom_right",
@@ -99,7 +99,7 @@ def test_decoding_shares_the_keys_among_programs(layout, monkeypatch):
 
 
 def test_decoding_after_padding_on_the_left(monkeypatch):
-    monkeypatch.setattr(te.attention._triton, "_LEAST_PART", 32)
+    monkeypatch.setattr(te.attention._triton, "_LEAST_PART", 4)
     module = attention(attn_mask_type="padding", attention_type="cross")
     q, (_, k, v) = operands(1, 3)[0], operands(1, 200)
     masks = [torch.arange(n, device=DEVICE).view(1, 1, 1, n) < 1 for n in (3, 200)]

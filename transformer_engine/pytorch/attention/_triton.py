@@ -14,6 +14,7 @@ from .._tracing import assume_constant
 from . import _fp8
 from ._dense import Result
 from ._request import Request, Side, wants_determinism
+from ._step import may_be_replayed
 from ._triton_function import Call, FlashAttention
 
 _WIDEST_HEAD = 256
@@ -75,9 +76,10 @@ def _key_parts(k: Tensor, request: Request, longest: tuple[int, int], count: int
         return 1
     if request.queries.padding is not None:  # the parts' sums go by place, and their outputs do not
         return 1
-    parts = 1
+    # Outside a graph, the host takes as long to merge the parts as a program for some 10,000 keys.
+    parts, least = 1, _LEAST_PART * (1 if may_be_replayed(k.device) else 8)
     for more in (4, 16):  # few choices, as each is a kernel to compile
-        if count * k.shape[-2] * parts < _ENOUGH_PROGRAMS and longest[1] >= more * _LEAST_PART:
+        if count * k.shape[-2] * parts < _ENOUGH_PROGRAMS and longest[1] >= more * least:
             parts = more
     return parts
 
