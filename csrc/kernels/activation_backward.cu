@@ -85,8 +85,8 @@ struct RemakeParams {
 TE_KERNEL(kTileThreads, 2)
 void remake_kernel(TE_PARAMS RemakeParams p) {
   __shared__ sink_detail::Shared shared;
-  const unsigned across = p.gradient.width / kTile;
-  const unsigned y = blockIdx.x / across, x = blockIdx.x % across;
+  const unsigned across = p.gradient.width / kTile, tile = block_number(p.sinks[0].backwards);
+  const unsigned y = tile / across, x = tile % across;
   const Place at(y, x);
   Patch<Bfloat> patch, second, third;
   const auto keep = [&](int i, const auto& da, const auto& db, const auto& value) {

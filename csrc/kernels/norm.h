@@ -38,8 +38,8 @@ struct Member {
   int64_t team;
   int lane, lanes;
 
-  TE_DEVICE explicit Member(const TeamShape& shape)
-      : team(int64_t(blockIdx.x) * shape.per_block + threadIdx.x / shape.size),
+  TE_DEVICE explicit Member(const TeamShape& shape, bool backwards = false)
+      : team(int64_t(block_number(backwards)) * shape.per_block + threadIdx.x / shape.size),
         lane(threadIdx.x % shape.size),
         lanes(shape.size) {}
 

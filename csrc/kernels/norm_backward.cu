@@ -1,7 +1,8 @@
 // The gradients of LayerNorm and RMSNorm. See norm.h for the layout.
 //
 // Team t takes rows t, t + teams, ... and sums their dgamma and dbeta, in registers for the packs
-// that it holds. If `teams` is a multiple of 8, all its rows have one alignment.
+// that it holds. If `teams` is a multiple of 8, all its rows have one alignment. It starts from the
+// last, where the kernel before ended: see block_number.
 
 #include "kernels/norm.h"
 
@@ -14,7 +15,7 @@ struct Params {
   const float *mean, *rstd;
   T* dx;
   float* team_sums;
-  int64_t m, teams;
+  int64_t m, teams, last_top;
   int n;
   float gamma_offset;
   TeamShape shape;
@@ -65,7 +66,7 @@ void norm_backward_kernel(TE_PARAMS Params<T> p) {
 
   int turn = 0;
 #pragma unroll 1
-  for (int64_t top = 0; top < p.m; top += p.teams, turn ^= 1) {
+  for (int64_t top = p.last_top; top >= 0; top -= p.teams, turn ^= 1) {
     const int64_t row = top + me.team, start = row * p.n;
     const int n = row < p.m ? team_n : 0;  // a team with no row still meets the barriers
     P held_dy[kHeld], held_x[kHeld];
@@ -77,9 +78,9 @@ void norm_backward_kernel(TE_PARAMS Params<T> p) {
     // While this row is reduced and written, the memory can fetch the next.
     const int ahead = first < 0 ? first + me.step() : first;
 #pragma unroll 1
-    for (int column = ahead; column < n && row + p.teams < p.m; column += me.step()) {
-      prefetch(p.dy + start + p.teams * p.n + column);
-      prefetch(p.x + start + p.teams * p.n + column);
+    for (int column = ahead; column < team_n && top > 0; column += me.step()) {
+      prefetch(p.dy + start - p.teams * p.n + column);
+      prefetch(p.x + start - p.teams * p.n + column);
     }
     const float mean = kCentered && n ? p.mean[row] : 0, rstd = n ? p.rstd[row] : 0;
 
@@ -144,6 +145,7 @@ void differentiate(const NormBackward& a, const Queue& queue) {
                     a.team_sums.as<float>(),
                     a.m,
                     a.teams,
+                    (ceil_div(a.m, a.teams) - 1) * a.teams,
                     int(a.n),
                     a.zero_centered ? 1.f : 0.f,
                     shape};

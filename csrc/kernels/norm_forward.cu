@@ -44,6 +44,7 @@ struct Params {
   int n;
   float eps;
   TeamShape shape;
+  bool backwards;
 };
 
 // Writes the statistics, and `total` and `out` where they are given.
@@ -52,7 +53,7 @@ TE_KERNEL(kLargestTeam, 2)
 void norm_forward_kernel(TE_PARAMS Params<T> p) {
   using P = Pack<T>;
   __shared__ float waves[2][1][kMostWaves];
-  const Member<T> me(p.shape);
+  const Member<T> me(p.shape, p.backwards);
   const int n = me.team < p.m ? p.n : 0;  // a team with no row still meets the barriers
   const int64_t start = me.team * p.n;
   const int first = me.first_column(p.x + start);
@@ -146,7 +147,8 @@ void normalize(const NormForward& a, const Queue& queue) {
                     a.m,
                     int(a.n),
                     a.eps,
-                    shape};
+                    shape,
+                    !a.out && a.scaling != Scaling::kCurrent};  // against the pass that follows
   run(norm_forward_kernel<T>, ceil_div(a.m, shape.per_block), shape.threads(), queue, p);
   if (a.out) return quantize_out(a, queue);
   drain(Normalize<T>{{}, a.total ? p.total : p.x, affine, p.mean, p.rstd}, a, queue);

@@ -33,10 +33,11 @@ struct Batch {
 template <class T>
 TE_KERNEL(kTileThreads, Read<T>::kResidentBlocks)
 void quantize_many_kernel(TE_PARAMS Batch batch) {
+  const unsigned tile = block_number(batch.sinks[0].backwards);
   int i = 0;
-  while (blockIdx.x >= batch.first_tile[i + 1]) ++i;
+  while (tile >= batch.first_tile[i + 1]) ++i;
   const Read<T> read{{}, static_cast<const T*>(batch.x[i])};
-  drain_tile(read, batch.sinks[i], blockIdx.x - batch.first_tile[i]);
+  drain_tile(read, batch.sinks[i], tile - batch.first_tile[i]);
 }
 
 void quantize(const Tensor& x, const Sink& sink, const Queue& queue) {

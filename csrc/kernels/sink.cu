@@ -52,6 +52,7 @@ SinkParams checked_params(const Sink& s) {
 SinkParams measuring_pass(SinkParams& final_pass) {
   SinkParams measure{final_pass.extent};
   final_pass.scale = measure.amax = std::exchange(final_pass.amax, nullptr);
+  measure.backwards = true;
   return measure;
 }
 

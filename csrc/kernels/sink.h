@@ -22,6 +22,7 @@ struct SinkParams {
   Fp8 format;
   bool power_of_two;
   float epsilon;
+  bool backwards = false;  // see block_number
 
   TE_ANYWHERE int64_t tiles() const { return tiles_over(extent.m) * tiles_over(extent.n); }
 };
@@ -245,7 +246,7 @@ struct DrainParams {
 template <class Producer>
 TE_KERNEL(kTileThreads, Producer::kResidentBlocks)
 void drain_kernel(TE_PARAMS DrainParams<Producer> p) {
-  drain_tile(p.producer, p.sink, blockIdx.x);
+  drain_tile(p.producer, p.sink, block_number(p.sink.backwards));
 }
 
 // Under current scaling the producer runs twice, which moves no more bytes than storing its result.

@@ -13,6 +13,11 @@ using Row = Pack<T, kPatch>;
 template <class T>
 using Patch = Row<T>[kPatch];
 
+// A pass that starts where the one before it ended finds that end of the tensor in the cache.
+TE_DEVICE unsigned block_number(bool backwards) {
+  return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
+
 // Where a thread's patch lies.
 struct Place {
   int x, y;                       // of the patch in its tile
