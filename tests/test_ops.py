@@ -286,6 +286,21 @@ def test_an_activation_keeps_its_input_in_fp8(any_backend, mode, kind):
     assert wide == [[torch.float32], [torch.uint8]]
 
 
+@pytest.mark.parametrize("mode", ["delayed", "current", "mxfp8"])
+@pytest.mark.parametrize("kind", [ops.SwiGLU, ops.SiTUGLU])
+def test_a_wide_gate_keeps_its_input_in_fp8_too(any_backend, mode, kind):
+    """At this width and dtype, a plain gate's result is made again from its input."""
+    place, runs = {"device": any_backend, "dtype": torch.bfloat16}, []
+    x = torch.randn(32, 256, **place)
+    for cached in (False, True):
+        torch.manual_seed(0)
+        model = ops.Sequential(kind(cache_quantized_input=cached), ops.Linear(128, 32, **place))
+        runs.append(results(model, under(mode)(model), x))
+    (y, dx, *rest), (want_y, want_dx, *want_rest) = runs
+    assert_same_run([y, *rest], [want_y, *want_rest])
+    assert 1e-3 < error(dx, want_dx) < 0.1
+
+
 def test_each_operation_computes_in_the_dtype_of_its_weight_or_of_autocast(device):
     first, last = ops.Linear(8, 8, dtype=torch.bfloat16), ops.Linear(8, 8)
     model = ops.Sequential(ops.RMSNorm(8), first, ops.GELU(), last).to(device)

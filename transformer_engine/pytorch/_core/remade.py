@@ -62,7 +62,7 @@ class LateWeight(NamedTuple):
 def is_free_to_repeat(step: Step | None) -> bool:
     """Whether it is an activation whose backward kernel gives its result too, from the same read.
     See csrc/kernels/activation_backward.cu."""
-    if step is None or not isinstance(step.stage, Activate):
+    if step is None or type(step.stage) is not Activate:  # a subclass keeps other tensors
         return False
     return step.stage.gated and step.width % 256 == 0 and step.setting.dtype == torch.bfloat16
 
