@@ -33,11 +33,7 @@ def capture(
         untouched.protect_globals(device)
         if before is not None:
             before()
-        for module in (module for recording in recordings for module in recording.modules):
-            untouched.protect_module(module)
-        untouched.untie_leaves()
         _first_round(recordings, schedule, Session(untouched, {}, None, True, []))
-        untouched.untie_leaves()  # those that a function turned out to use
         # Watching for a function's modules keeps operations from fusing, so that round is extra.
         has_function = any(recording.target.module is None for recording in recordings)
         for _ in range(max(rounds, 1) - 1 + has_function):

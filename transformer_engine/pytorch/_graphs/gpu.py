@@ -37,6 +37,18 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _on_the_capturing_stream() -> Iterator[None]:
+    """The autograd node of a stored view keeps the stream that it was made on. That spoils a
+    capture, unless PyTorch can move it."""
+    override = getattr(torch.autograd.graph, "set_override_stale_capture_stream", None)
+    with contextlib.ExitStack() as stack:
+        if override is not None:
+            stack.callback(override, torch._C._override_stale_capture_stream())
+            override(True)
+        yield
+
+
+@contextlib.contextmanager
 def capturing(pool: Any) -> Iterator[Any]:
     """Gives the graph of what is launched inside, on a side stream."""
     graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
@@ -45,7 +57,10 @@ def capturing(pool: Any) -> Iterator[Any]:
             graph.register_generator_state(generator)
     gc.disable()  # destroying another graph would spoil the capture
     try:
-        with torch.cuda.graph(graph, pool=pool, stream=torch.cuda.current_stream()):
+        with (
+            _on_the_capturing_stream(),
+            torch.cuda.graph(graph, pool=pool, stream=torch.cuda.current_stream()),
+        ):
             yield graph
     finally:
         if collects:

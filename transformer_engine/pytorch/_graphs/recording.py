@@ -204,6 +204,7 @@ class Recording:
         self.grads = [tensor.grad for tensor in (*self.inputs, *self.parameters)]
         for tensor in (*self.inputs, *self.parameters):
             tensor.grad = None
+        self.parameters = session.untouched.owners_of(self.parameters)
         for module, count in backlogs.items():
             passes = module._backlog.passes
             self._postponed += reversed(
@@ -241,7 +242,7 @@ class Recording:
             leaves = list({id(leaf): leaf for leaf in _leaves_under(weights)}.values())
             # The parts of a joined weight are reached now, while its autograd graph is valid.
             found = torch.autograd.grad(weights, leaves, grads, allow_unused=True) if leaves else ()
-        return Late(module, leaves, graph, found, _take_marks(tensors))
+        return Late(module, session.untouched.owners_of(leaves), graph, found, _take_marks(tensors))
 
     def _settle(self, pool: Pool) -> None:
         self.pool, self.samples = pool, []

@@ -20,7 +20,8 @@ class Untouched(contextlib.ExitStack):
         self._seen: dict[int, Any] = {}
         self._main_grads = self.enter_context(contextlib.ExitStack())
         self._scratch: dict[Any, Tensor] = {}
-        self._tied: list[Tensor] = []  # leaves that still have their own autograd nodes
+        self._trained: list[Tensor] = []
+        self._by_alias: dict[int, Tensor] = {}
         self._buffers: dict[tuple[Any, str], Any] = {}  # by module and name, as they were at first
 
     def protect_globals(self, device: torch.device) -> None:
@@ -34,6 +35,10 @@ class Untouched(contextlib.ExitStack):
         self.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         torch.clear_autocast_cache()
+        if warns := getattr(torch._C, "_warn_on_accumulate_grad_stream_mismatch", None):
+            switch = torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch
+            self.callback(switch, warns())  # it is about the capture, which `_untie` protects
+            switch(False)
 
     def protect_module(self, module: Any) -> None:
         if not self._is_new(module):
@@ -51,7 +56,7 @@ class Untouched(contextlib.ExitStack):
         """Their gradients, and their hooks, which run when a replay hands a gradient over."""
         for leaf in filter(self._is_new, leaves):
             self._replace(leaf, "grad", None)
-            self._tied += [leaf] * leaf.requires_grad
+            self._trained += [leaf] * leaf.requires_grad
             for hooks in filter(None, (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)):
                 self.callback(hooks.update, hooks.copy())
                 hooks.clear()
@@ -61,22 +66,28 @@ class Untouched(contextlib.ExitStack):
                 self._main_grads.callback(setattr, leaf, "main_grad", total)
                 leaf.main_grad = self._scratch_like(total)
 
-    def untie_leaves(self) -> None:
-        """Between rounds. A leaf's autograd node keeps the stream that it was made on, for as long
-        as anything holds it. One from an earlier loss would spoil the capture, and one from the
-        capture would make later steps wait. So each leaf becomes an alias of itself meanwhile."""
-        for leaf in self._tied:
-            alias = leaf.detach().requires_grad_()
-            if hasattr(leaf, "grad_dtype"):  # from PyTorch 2.10
-                alias.grad_dtype = leaf.grad_dtype
-            torch._C._swap_tensor_impl(leaf, alias)
-            self.callback(torch._C._swap_tensor_impl, leaf, alias)
-        self._tied.clear()
-
     def end_warm_up(self) -> None:
         """A capture changes no values, and needs each `main_grad` at its real address."""
         self._main_grads.close()
         self._scratch.clear()
+        for leaf in self._trained:
+            self._untie(leaf)
+
+    def _untie(self, leaf: Any) -> None:
+        """A leaf's autograd node keeps the stream that it was made on, for as long as anything
+        holds it. One from an earlier loss would spoil the capture, and one from the capture would
+        make later steps wait. So an alias has the leaf's own node meanwhile. That comes after
+        warm-up, since a view that a module then stores must stay tied to the leaf."""
+        alias = leaf.detach().requires_grad_()
+        if hasattr(leaf, "grad_dtype"):  # from PyTorch 2.10
+            alias.grad_dtype = leaf.grad_dtype
+        torch._C._swap_tensor_impl(leaf, alias)
+        self.callback(torch._C._swap_tensor_impl, leaf, alias)
+        self._by_alias[id(alias)] = leaf
+
+    def owners_of(self, leaves: Iterable[Tensor]) -> list[Tensor]:
+        """In the capture, a view that was made earlier leads to its parameter's alias."""
+        return [self._by_alias.get(id(leaf), leaf) for leaf in leaves]
 
     @contextlib.contextmanager
     def refusing_new_buffers(self) -> Iterator[None]:
