@@ -280,8 +280,8 @@ def test_a_dropped_bias_is_caught(monkeypatch):
 @on_the_host
 def test_a_wrong_gradient_in_training_is_caught(monkeypatch):
     def backward(dy, *operands):
-        reference.activation_backward(dy * 0.75, *operands)
+        reference.activation_remake(dy * 0.75, *operands)
 
-    monkeypatch.setattr(native.core, "activation_backward", backward)
+    monkeypatch.setattr(native.core, "activation_remake", backward)
     with cpu_as("gfx942", "native"), pytest.raises(AssertionError, match=r"gradient .* step 1"):
         check("training/current")

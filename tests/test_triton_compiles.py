@@ -290,10 +290,10 @@ def test_the_cases_reach_every_variant_and_tile():
     cases = list(gemm_cases())
     assert {case[1:3] for case in cases} == {(f, v) for f in GEMMS for v in GEMMS[f]}
     tiles = {
-        gemm_launch(ARCHS[target], *shape, **GEMMS[family][variant]).constants["TILE"]
+        gemm_launch(ARCHS[target], *shape, **GEMMS[family][variant]).constants.get("TILE")
         for target, family, variant, *shape in cases
     }
-    assert tiles == {16, 64, 128}
+    assert tiles == {16, 64, 128, None}  # the last is the kernel for whole blocks
     assert {variant for _, variant in attention_cases()} == {"usual", *ATTENTION}
 
 
