@@ -275,6 +275,24 @@ def test_a_capture_has_autograd_nodes_of_its_own(device):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("postponed", [False, True])
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("mode", ["plain", "delayed", "block"])
+def test_no_autograd_node_of_the_warm_up_outlives_it(device, mode, cached, postponed):
+    """On a GPU, later steps would wait for its stream."""
+    model = Block(device, **{"delay_wgrad_compute": True} if postponed else {})
+
+    def notes():
+        return [torch.autograd.graph.get_gradient_edge(p).node.metadata for p in model.parameters()]
+
+    def mark():
+        for each in notes():
+            each["warm"] = True
+
+    graphed(model, device, mode, cache_quantized_params=cached, post_warmup_hook=mark)
+    assert not any(notes())
+
+
 class Tied(torch.nn.Module):
     """Its head is a view of its first weight, which it stores at once or on first use."""
 
@@ -318,7 +336,7 @@ def test_warm_up_may_give_a_parameter_its_memory(device):
             for parameter in model.parameters():
                 parameter.data = torch.randn_like(parameter)
 
-        wrap(model, renew)(batch(0, device)).sum().backward()
+        wrap(model, renew)(batch(0, device)).square().sum().backward()
         return [parameter.grad for parameter in model.parameters()]
 
     def eager(model, renew):

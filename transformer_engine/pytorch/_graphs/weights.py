@@ -68,6 +68,9 @@ class CachedWeights:
     def __init__(self, module: Any, plan: Plan) -> None:
         self._module, self._plan = module, plan
         self._key, self._operands = module._cached_weights
+        for operand in self._operands:  # a joined weight holds its parts' nodes, and their stream
+            if getattr(operand.plain, "grad_fn", None) is not None:
+                operand.plain = operand.plain.detach()
         delayed = self._key[0].history is not None
         self._slots = module._scaler.state.forward._slots if delayed else NO_SLOTS
 
