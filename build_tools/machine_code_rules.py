@@ -54,6 +54,7 @@ def _for_type(name: str, rows: int) -> dict[str, Least]:
     }
     if name != "float":
         kernels[f"drain_kernel<BothHalves<{name}>>"] = _sink(3, rows)
+        kernels[f"plain_gate_kernel<{name}>"] = Least(loads_16=3, stores_16=2)
     return kernels
 
 

@@ -77,6 +77,20 @@ def test_a_stack_serves_as_a_list(kernels):
         cast(*fresh(), lambda stack: stack[:2])
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", [Activation.SWISH, Activation.GELU])
+def test_a_plain_gradient_of_a_gate_has_the_bits_of_a_tiled_one(kernels, kind, dtype, offset):
+    def matrix(columns):
+        return torch.randn(offset + 131 * columns).to(kernels, dtype)[offset:].view(131, columns)
+
+    dy, x, plain, tiled = map(matrix, (384, 768, 768, 768))
+    for out, amax in (plain, None), (tiled, torch.zeros(1, device=kernels)):
+        sink = (out, *[None] * 5, amax, None, None, Scaling.NONE, Fp8.E4M3, False, 0.0)
+        ops_for(x).activation_backward(dy, x, kind, True, 1.0, float("inf"), 0.0, *sink)
+    assert torch.equal(plain, tiled)
+
+
 def test_philox_gives_its_published_vectors():
     zero, ones = torch.tensor(0), torch.tensor(-1)
     assert philox(zero, zero, zero).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]

@@ -10,11 +10,11 @@ struct Gradient {
   ActivationFunction f;
 
   // Calls `emit(i, da, db, y)` for each row of the patch at this column of dy.
-  template <int kRowsInFlight, class Emit>
+  template <int kRowsInFlight, int kRows = kPatch, class Emit>
   TE_DEVICE void compute(bool gated, int64_t row, int64_t column, const Extent& extent,
                          Emit emit) const {
 #pragma unroll
-    for (int top = 0; top < kPatch; top += kRowsInFlight) {
+    for (int top = 0; top < kRows; top += kRowsInFlight) {
       Row<T> g[kRowsInFlight], a[kRowsInFlight], b[kRowsInFlight] = {};
       Extent{extent.m, width}.of(dy).load(row + top, column, g);
       Matrix<const T>{x, extent.m, width, extent.n}.load(row + top, column, a);
@@ -76,6 +76,28 @@ struct EitherHalf : ProducerOf<T, 2> {
   }
 };
 
+template <class T>
+struct PlainParams {
+  Gradient<T> gradient;
+  Extent extent;
+  T* out;
+};
+
+// As BothHalves, where only `out` is wanted. That needs no tiles, and whole rows stream faster.
+template <class T>
+TE_KERNEL(kTileThreads, 6)
+void plain_gate_kernel(TE_PARAMS PlainParams<T> p) {
+  const unsigned across = p.gradient.width / kPatch,
+                 place = blockIdx.x * kTileThreads + threadIdx.x;
+  const int64_t row = place / across, column = place % across * kPatch, n = p.extent.n;
+  if (row >= p.extent.m) return;
+  const auto store = [&](int, const Row<T>& da, const Row<T>& db, const Row<T>&) {
+    da.store(p.out + row * n, column, n);
+    db.store(p.out + row * n, p.gradient.width + column, n);
+  };
+  p.gradient.template compute<1, 1>(true, row, column, p.extent, store);
+}
+
 struct RemakeParams {
   Gradient<Bfloat> gradient;
   SinkParams sinks[2];  // of the gradient, and of the forward result
@@ -125,6 +147,12 @@ void differentiate(const Op& a, const Queue& queue) {
   with_type(a.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (sizeof(T) == 2) {  // two patches of floats would not fit in registers
+      const SinkParams sink = checked_params(a);
+      if (whole && sink.out && sink.scaling == Scaling::kNone && !sink.amax && !sink.partial_sums) {
+        const PlainParams<T> p{gradient_of<T>(a), sink.extent, static_cast<T*>(sink.out)};
+        const int64_t blocks = ceil_div(a.m * a.dy_width / kPatch, kTileThreads);
+        return run(plain_gate_kernel<T>, blocks, kTileThreads, queue, p);
+      }
       if (whole) return drain(BothHalves<T>{{}, gradient_of<T>(a)}, a, queue);
     }
     drain(EitherHalf<T>{{}, gradient_of<T>(a)}, a, queue);

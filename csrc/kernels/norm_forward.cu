@@ -6,6 +6,7 @@ namespace te {
 namespace {
 
 constexpr int kHeld = 4;
+constexpr int64_t kBytesAhead = 4 << 20;  // about what a card's memory has in flight
 
 template <class T>
 struct Affine {
@@ -45,6 +46,7 @@ struct Params {
   float eps;
   TeamShape shape;
   bool backwards;
+  int ahead;  // rows to the one that is prefetched, or 0
 };
 
 // Writes the statistics, and `total` and `out` where they are given.
@@ -61,6 +63,11 @@ void norm_forward_kernel(TE_PARAMS Params<T> p) {
   P held[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) held[i] = P::load(p.x + start, first + i * me.step(), n);
+  if (p.ahead && me.team + p.ahead < p.m) {
+    const T* later = p.x + (me.team + p.ahead) * p.n;
+#pragma unroll 1
+    for (int column = me.lane * P::kSize; column < n; column += me.step()) prefetch(later + column);
+  }
   const auto for_each_pack = [&](const T* row, auto function) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) function(held[i], first + i * me.step());
@@ -137,6 +144,10 @@ template <class T>
 void normalize(const NormForward& a, const Queue& queue) {
   const Affine<T> affine{a.gamma.as<T>(), a.beta.as<T>(), a.zero_centered ? 1.f : 0.f};
   const TeamShape shape = TeamShape::of<T>(a.x, a.n, kHeld);
+  // A row that is not all held has a block to itself, and few blocks leave the memory idle between.
+  const bool wide = a.n > kHeld * kLargestTeam * Pack<T>::kSize;
+  const int ahead = wide && a.out ? ceil_div(kBytesAhead, a.n * sizeof(T)) : 0;
+  const bool backwards = !a.out && a.scaling != Scaling::kCurrent;  // against the pass that follows
   const Params<T> p{a.x.as<T>(),
                     a.residual.as<T>(),
                     a.total.as<T>(),
@@ -148,7 +159,8 @@ void normalize(const NormForward& a, const Queue& queue) {
                     int(a.n),
                     a.eps,
                     shape,
-                    !a.out && a.scaling != Scaling::kCurrent};  // against the pass that follows
+                    backwards,
+                    ahead};
   run(norm_forward_kernel<T>, ceil_div(a.m, shape.per_block), shape.threads(), queue, p);
   if (a.out) return quantize_out(a, queue);
   drain(Normalize<T>{{}, a.total ? p.total : p.x, affine, p.mean, p.rstd}, a, queue);
