@@ -149,11 +149,11 @@ def _has_whole_blocks(op: Call, m: int, n: int, k: int) -> bool:
 
 def _by_halves(op: Call, arch: Arch, programs: int, arguments: list[Any]) -> Launch:
     """The operand that is cut is the one whose halves need the fewest registers."""
-    rows, columns = (128, 64) if op.b_scaling == Scaling.BLOCK_2D else (64, 128)
+    rows, columns, band = (128, 64, 8) if op.b_scaling == Scaling.BLOCK_2D else (64, 128, 16)
     stages = min(3, max(2, arch.lds_kib // _KIB_PER_STAGE))
     constants = {
         "A_SCALING": int(op.a_scaling), "B_SCALING": int(op.b_scaling), "ROWS": rows,
-        "COLUMNS": columns, "STAGES": stages, "num_stages": stages, "num_warps": 4,
+        "COLUMNS": columns, "BAND": band, "STAGES": stages, "num_stages": stages, "num_warps": 4,
     }  # fmt: skip
     return Launch(block_kernel, programs, arguments, constants)
 

@@ -11,7 +11,6 @@ _NONE = tl.constexpr(int(Scaling.NONE))
 _BLOCK_1D = tl.constexpr(int(Scaling.BLOCK_1D))
 _BLOCK_2D = tl.constexpr(int(Scaling.BLOCK_2D))
 _MX_1D = tl.constexpr(int(Scaling.MX_1D))
-_GROUP = tl.constexpr(8)
 
 
 @triton.jit
@@ -20,12 +19,12 @@ def _ceil_div(size: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tile_origin(m: tl.tensor, n: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+def _tile_origin(m: tl.tensor, n: tl.tensor, TILE: tl.constexpr, BAND: tl.constexpr) -> tl.tuple:
     """Neighbouring programs go down a band of rows, so that they share operands in the cache."""
-    band_size = _GROUP * _ceil_div(n, TILE)
+    band_size = BAND * _ceil_div(n, TILE)
     band, place = tl.program_id(0) // band_size, tl.program_id(0) % band_size
-    height = tl.minimum(_ceil_div(m, TILE) - band * _GROUP, _GROUP)
-    row, column = band * _GROUP + place % height, place // height
+    height = tl.minimum(_ceil_div(m, TILE) - band * BAND, BAND)
+    row, column = band * BAND + place % height, place // height
     return row.to(tl.int64) * TILE, column.to(tl.int64) * TILE
 
 
@@ -189,7 +188,7 @@ def gemm_kernel(
     that they are widened to, with their MX scales applied; that is exact, as those are powers of 2.
     BY_BITS widens with no comparisons, whose results would overflow AMD's scalar registers.
     """
-    first_row, first_column = _tile_origin(m, n, TILE)
+    first_row, first_column = _tile_origin(m, n, TILE, 8)
     row, column = first_row + tl.arange(0, TILE), first_column + tl.arange(0, TILE)
     depth = tl.arange(0, STEP)
     a += row[:, None] * a_row_stride + depth.to(tl.int64)[None, :] * a_k_stride
@@ -222,14 +221,14 @@ def block_kernel(
     a: tl.tensor, b: tl.tensor, a_scales: tl.tensor, b_scales: tl.tensor,
     bias: tl.tensor, addend: tl.tensor, out: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, BAND: tl.constexpr,
 ) -> None:  # fmt: skip
     """128 x 128 of `out` in two halves of ROWS x COLUMNS. All sizes are multiples of 128.
 
     A step's product is scaled before it is added, so both are held. By halves, that leaves enough
     registers for two programs on a unit, and one scales while the other multiplies.
     """
-    top, left = _tile_origin(m, n, 128)
+    top, left = _tile_origin(m, n, 128, BAND)
     bottom, right = top + (128 - ROWS), left + (128 - COLUMNS)
     down, across, depth = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, 128)
     in_a, in_b = down[:, None] * k + depth[None, :], across[:, None] * k + depth[None, :]
