@@ -4,10 +4,12 @@ import contextlib
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from training import MODES, RECIPES, assert_same_run, batch, train, under
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
+from transformer_engine.pytorch._backend import reference
 from transformer_engine.pytorch._core import remade
 
 OPTIONS = [
@@ -134,3 +136,25 @@ def test_a_gate_is_repeated_where_that_is_free(any_backend, mode, activation, mo
     usual, usual_bytes = run()
     assert_same_run(lean, usual)
     assert lean_bytes <= usual_bytes - 128 * batch(0, "cpu").numel() // 32
+
+
+@pytest.mark.parametrize("retained", [False, True])
+def test_the_backward_pass_frees_each_activation_after_its_last_use(retained, monkeypatch):
+    mlp, wide, alive = te.LayerNormMLP(32, 96, device="cpu"), [], []
+
+    def note(tensor):
+        if tensor.shape[-1] == 96 and tensor.ndim == 3:
+            wide.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor.detach()
+
+    def last_op(*operands, run=reference.norm_backward):
+        alive.append(sum(not each.expired() for each in wide))
+        run(*operands)
+
+    monkeypatch.setattr(reference, "norm_backward", last_op)
+    for _ in range(4):  # the later ones are replayed
+        wide.clear()
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            y = mlp(torch.randn(8, 2, 32, requires_grad=True))
+        y.sum().backward(retain_graph=retained)
+    assert len(wide) == 2 and alive == [2 * retained] * 4

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_compiling
 
 from .._backend.memory import PLAIN_TYPES, Empty, allocator
 from .dense import MainGrads
@@ -87,8 +88,6 @@ def _backward_pass(
     plan, last = call.plan, call.plan.steps[-1]
     run = Run(ops, empty, plan.workspace_bytes, slots)
     run.main_grads, run.extras = call.main_grads, list(extras)
-    if call.main_grads is not None:
-        call.main_grads.check(plan.gemms)
     if call.postponed is not None:
         run.postponed = call.postponed.begin()
 
@@ -131,9 +130,13 @@ class ChainFunction(torch.autograd.Function):
 def _backward(ctx: Any, grad: Any, *extras: Any) -> tuple[Tensor | None, ...]:
     call, saved = ctx.call, ctx.saved_tensors  # which may recompute, and so comes first
     plan, tracker, dtype = call.plan, call.tracker, call.plan.setting.dtype
+    if call.main_grads is not None:
+        call.main_grads.check(plan.gemms)
     slots = NO_SLOTS if tracker is None else tracker.backward_slots(grad)
     given = [as_input(grad, dtype), *extras, *slots[0], *slots[1], *saved]
     del saved
+    if not is_compiling():
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained, each goes after its last use
     if plan.tapes is None or call.main_grads is not None or call.postponed is not None:
         result = _backward_pass(given, call.ops, allocator(given[0]), call, slots, extras)
     else:
