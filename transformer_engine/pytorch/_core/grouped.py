@@ -156,7 +156,9 @@ class GroupedDense(Dense):
             shape = (self.features, one.width)
             kept = [Operand(shape, None, own.weight.cast, *forms) for forms in zip(*w)]
             w = [dequantize(run.ops, weight, dtype) for weight in kept]
-        return _unscaled(dy.plain, [as_dtype(weight, dtype) for weight in w], sizes)
+        elif own.fp8:  # the parameters were kept as they are
+            w = [as_dtype(weight, dtype) for weight in w]
+        return _unscaled(dy.plain, [weight.contiguous() for weight in w], sizes)
 
     def _weight_factors(
         self, run: Run, one: Step, dy: Operand, x: Tensor, scale: Any, sizes: Tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ def _located(matrices: Sequence[Any]) -> tuple[Tensor, Tensor | None, bool]:
         return matrices[0], None, True
     first = next(matrix for matrix in matrices if matrix is not None)
     addresses = [0 if matrix is None else matrix.data_ptr() for matrix in matrices]
-    return first, upload(addresses, first.device), not any(a & 15 for a in addresses)
+    return first, upload(addresses, first.device), math.gcd(*addresses) % 16 == 0
 
 
 def _tiling(
