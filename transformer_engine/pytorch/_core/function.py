@@ -135,8 +135,8 @@ def _backward(ctx: Any, grad: Any, *extras: Any) -> tuple[Tensor | None, ...]:
     slots = NO_SLOTS if tracker is None else tracker.backward_slots(grad)
     given = [as_input(grad, dtype), *extras, *slots[0], *slots[1], *saved]
     del saved
-    if not is_compiling():
-        ctx.maybe_clear_saved_tensors()  # unless the graph is retained, each goes after its last use
+    if not is_compiling():  # unless the graph is retained, each then goes after its last use
+        ctx.maybe_clear_saved_tensors()
     if plan.tapes is None or call.main_grads is not None or call.postponed is not None:
         result = _backward_pass(given, call.ops, allocator(given[0]), call, slots, extras)
     else:
