@@ -8,6 +8,7 @@ from training import MODES, assert_same_run, batch, scales_of, small_model, trai
 
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling
+from transformer_engine.pytorch._scaling import timeline
 
 
 @pytest.fixture(autouse=True)
@@ -193,3 +194,59 @@ def test_a_quantized_input_keeps_its_gradient(device, use):
         return torch.autograd.grad(under("current")(function)(quantizer(x)).square().sum(), x)
 
     assert_same_run(gradient(torch.compile(function, backend="aot_eager")), gradient(function))
+
+
+def compiled_autograd():
+    return torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager"))
+
+
+def descents(model, device, forward, backward=torch.Tensor.backward):
+    trace = []
+    for step in range(3):
+        x = batch(step, device)
+        backward(forward(x).square().sum())
+        trace += [x.grad, *(p.grad.clone() for p in model.parameters()), *scales_of(model)]
+    return trace
+
+
+def backward_by_compiled_autograd(loss):
+    with compiled_autograd():
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the compiler's, about its graph breaks
+@pytest.mark.parametrize("mode", ["plain", "delayed", "block"])
+@pytest.mark.parametrize("how", ["compiled call", "compiled autograd", "both compiled"])
+def test_a_compiled_backward_pass(any_backend, mode, how):
+    def run(compiled):
+        torch.manual_seed(1)
+        model = te.LayerNormMLP(32, 32, device=any_backend)
+        call = model
+        if compiled and how == "both compiled":
+            call = torch.compile(model, backend="aot_eager")
+        backward = backward_by_compiled_autograd
+        if how == "compiled call":
+            backward = torch.compile(lambda loss: loss.backward(), backend="aot_eager")
+        return descents(model, any_backend, under(mode)(call), *[backward] * compiled)
+
+    assert_same_run(run(True), run(False))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("mode", ["plain", "delayed", "current"])
+@pytest.mark.parametrize("function", [te.checkpoint, checkpoint], ids=["te", "torch"])
+def test_compiled_autograd_recomputes_exactly_or_refuses(device, mode, function):
+    for changes in timeline._timelines.values():  # the FP8 of other tests
+        changes.clear()
+
+    def run(*backward):
+        torch.manual_seed(1)
+        model = te.LayerNormMLP(32, 32, device=device)
+        forward = under(mode)(lambda x: function(model, x, use_reentrant=True))
+        return descents(model, device, forward, *backward)
+
+    if mode == "plain" or (mode, function) == ("current", te.checkpoint):
+        assert_same_run(run(backward_by_compiled_autograd), run())
+    else:
+        with pytest.raises(RuntimeError, match="Under compiled autograd"):
+            run(backward_by_compiled_autograd)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,12 @@ def assume_constant(*functions: Callable[..., object]) -> None:
     """What `torch.compiler.assume_constant_result` does."""
     for function in functions:
         vars(function)["_dynamo_marked_constant"] = True
+
+
+def under_compiled_autograd() -> bool:
+    """Whether the backward pass in progress is its graph, and not the engine's."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.in_compiled_autograd_region
 
 
 def fixed(number: float) -> float:

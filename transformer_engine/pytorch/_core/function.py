@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._backend.memory import PLAIN_TYPES, Empty, allocator
 from .dense import MainGrads
@@ -124,7 +124,10 @@ class ChainFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         # The wrapper makes a second derivative an error, but costs time that most calls can save.
-        return (_backward_once if torch.is_grad_enabled() else _backward)(ctx, *grads)
+        run = _backward_once if torch.is_grad_enabled() else _backward
+        if is_dynamo_compiling():  # it has met a backward pass whose forward pass was eager
+            run = torch.compiler.disable(run)
+        return run(ctx, *grads)
 
 
 def _backward(ctx: Any, grad: Any, *extras: Any) -> tuple[Tensor | None, ...]:

@@ -47,7 +47,7 @@ class Tapes:
         others'. `setting` is what else it depends on. The list may be emptied, to free them early.
         """
         like = given[0]
-        raw = None if is_compiling() else raw_allocator(like)  # compiled autograd traces this
+        raw = None if is_compiling() else raw_allocator(like)
         if raw is not None:
             key = (setting, like.shape, *map(type, given))
             replay = self._replays.get(key)

@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .region import Frame, in_backward, in_function_forward
+from .._tracing import under_compiled_autograd
+from .region import Frame, in_backward, in_function_forward, local
+from .timeline import NO_NODES
 
 _MOST_PASSES = 256  # forward passes that may wait for their backward pass
 _MOST_CALLS = 4096  # in one pass; further ones begin another
@@ -108,6 +110,9 @@ class CallLog:
 
     def find(self, in_graph: bool = False) -> Pass | None:
         """During a backward pass: how the call that is being repeated ran, if there is one."""
+        if under_compiled_autograd() and self._passes:
+            _check_needs_no_log(self._passes[-1])
+            return None
         node: Any = torch._C._current_autograd_node()
         if node is None:
             return None
@@ -142,6 +147,14 @@ class CallLog:
             )
         call = _next_call([call for calls in self._passes for call in calls], node, earlier)
         return _taken(call, self._passes) if call else earlier[-1] if earlier else None
+
+
+def _check_needs_no_log(calls: list[_Call]) -> None:
+    """Compiled autograd runs no nodes, so nothing tells which call is being repeated."""
+    now = local.thread.frame
+    for first, scales in (call.setting for call in calls[-1:]):
+        if scales is not None or (first.policy, first.enabled) != (now.policy, now.enabled):
+            raise RuntimeError(NO_NODES)
 
 
 def _taken(call: _Call, lists: list[list[_Call]]) -> _Call:

@@ -13,6 +13,13 @@ from typing import Any
 
 import torch
 
+from .._tracing import under_compiled_autograd
+
+NO_NODES = (
+    "Under compiled autograd, a checkpoint cannot restore a module's autocast or delayed scales. "
+    "Turn it off, or use te.checkpoint with another recipe."
+)
+
 _local = threading.local()
 
 
@@ -50,11 +57,17 @@ def _setting_of(number: int) -> Any:
     return settings.pop() if settings else None
 
 
+def _has_seen_fp8() -> bool:
+    return any(setting for changes in list(_timelines.values()) for _, setting in list(changes))
+
+
 def __getattr__(name: str) -> Any:
     if name != "recomputed_setting":
         raise AttributeError(name)
     node: Any = torch._C._current_autograd_node()
     if node is None:
+        if under_compiled_autograd() and _has_seen_fp8():
+            raise RuntimeError(NO_NODES)
         return None
     if __name__ not in node.metadata:
         node.metadata[__name__] = _setting_of(node._sequence_nr())

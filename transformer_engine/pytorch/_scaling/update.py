@@ -10,6 +10,7 @@ import torch
 
 from .._backend.dispatch import ops_on
 from .._backend.reference.update_scales import advance, amax_of, scale_for
+from .._tracing import under_compiled_autograd
 from .state import Scales, ScalingState
 
 
@@ -71,4 +72,6 @@ class AfterBackward:
             action()
 
         self._queued = weakref.ref(callback)
+        if under_compiled_autograd():  # which drops its callbacks at the end, and calls none
+            weakref.finalize(callback, action)
         torch.autograd.Variable._execution_engine.queue_callback(callback)
