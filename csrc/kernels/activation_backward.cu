@@ -147,8 +147,8 @@ void differentiate(const Op& a, const Queue& queue) {
   with_type(a.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (sizeof(T) == 2) {  // two patches of floats would not fit in registers
-      const SinkParams sink = checked_params(a);
-      if (whole && sink.out && sink.scaling == Scaling::kNone && !sink.amax && !sink.partial_sums) {
+      if (whole && a.out && a.scaling == Scaling::kNone && !a.amax && !a.partial_sums) {
+        const SinkParams sink = checked_params(a);
         const PlainParams<T> p{gradient_of<T>(a), sink.extent, static_cast<T*>(sink.out)};
         const int64_t blocks = ceil_div(a.m * a.dy_width / kPatch, kTileThreads);
         return run(plain_gate_kernel<T>, blocks, kTileThreads, queue, p);

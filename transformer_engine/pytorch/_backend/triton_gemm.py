@@ -126,6 +126,10 @@ def _tile_size(m: int, n: int, arch: Arch) -> int:
     return 64 if cramped or ceil_div(m, 128) * ceil_div(n, 128) < _LEAST_LARGE_TILES else 128
 
 
+def _stages(arch: Arch, most: int) -> int:
+    return min(most, max(2, arch.lds_kib // _KIB_PER_STAGE))
+
+
 def _against_spills(op: Call, sizes: Sequence[int], widen: bool, arch: Arch) -> dict[str, int]:
     """Smaller shares for each thread, where the usual ones would spill on an AMD card."""
     float32, scaled = op.a.dtype == torch.float32, op.a_scaling != Scaling.NONE
@@ -150,7 +154,7 @@ def _has_whole_blocks(op: Call, m: int, n: int, k: int) -> bool:
 def _by_halves(op: Call, arch: Arch, programs: int, arguments: list[Any]) -> Launch:
     """The operand that is cut is the one whose halves need the fewest registers."""
     rows, columns, band = (128, 64, 8) if op.b_scaling == Scaling.BLOCK_2D else (64, 128, 16)
-    stages = min(3, max(2, arch.lds_kib // _KIB_PER_STAGE))
+    stages = _stages(arch, 3)
     constants = {
         "A_SCALING": int(op.a_scaling), "B_SCALING": int(op.b_scaling), "ROWS": rows,
         "COLUMNS": columns, "BAND": band, "STAGES": stages, "num_stages": stages, "num_warps": 4,
@@ -182,7 +186,7 @@ def configure(op: Call, arch: Arch) -> Launch:
         "TILE": tile,
         "STEP": 64 if widen else 128 // op.a.element_size(),
         "num_warps": max(4, 2 * tile // arch.wave_size),
-        "num_stages": min(4, max(2, arch.lds_kib // _KIB_PER_STAGE)),
+        "num_stages": _stages(arch, 4),
     }
     if op.a_scaling >= Scaling.MX_1D and widen and arch.platform == "cuda":
         constants["maxnreg"] = 128  # two programs fit, so one can multiply while the other widens

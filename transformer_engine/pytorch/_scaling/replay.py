@@ -111,7 +111,8 @@ class CallLog:
     def find(self, in_graph: bool = False) -> Pass | None:
         """During a backward pass: how the call that is being repeated ran, if there is one."""
         if under_compiled_autograd() and self._passes:
-            _check_needs_no_log(self._passes[-1])
+            if calls := self._passes[-1]:
+                _check_needs_no_log(calls[-1].setting)
             return None
         node: Any = torch._C._current_autograd_node()
         if node is None:
@@ -149,12 +150,11 @@ class CallLog:
         return _taken(call, self._passes) if call else earlier[-1] if earlier else None
 
 
-def _check_needs_no_log(calls: list[_Call]) -> None:
+def _check_needs_no_log(latest: Pass) -> None:
     """Compiled autograd runs no nodes, so nothing tells which call is being repeated."""
-    now = local.thread.frame
-    for first, scales in (call.setting for call in calls[-1:]):
-        if scales is not None or (first.policy, first.enabled) != (now.policy, now.enabled):
-            raise RuntimeError(NO_NODES)
+    then, now = latest.frame, local.thread.frame
+    if latest.scales is not None or (then.policy, then.enabled) != (now.policy, now.enabled):
+        raise RuntimeError(NO_NODES)
 
 
 def _taken(call: _Call, lists: list[list[_Call]]) -> _Call:

@@ -14,7 +14,7 @@ from ....common._arch import ARCHS, Arch
 from ....common._formats import Fp8, Scaling, ceil_div
 from ..device import arch_of
 from ..gemm_call import Call
-from ..triton_gemm import _KIB_PER_STAGE, _against_spills, _inputs, _tile_size
+from ..triton_gemm import _against_spills, _inputs, _stages, _tile_size
 from ..triton_launch import Launch
 from .balance import load_kernel, loss_backward_kernel, loss_kernel
 from .grouped import product_kernel, spread_kernel
@@ -65,7 +65,7 @@ def _tiling(
         "STEP": 64 if widen else 128 // f.a.element_size(),
         "num_warps": max(4, 2 * tile // arch.wave_size),
         # The sums are short, so two programs on a unit gain more than a fourth stage would.
-        "num_stages": min(3, max(2, arch.lds_kib // _KIB_PER_STAGE)),
+        "num_stages": _stages(arch, 3),
     }
     if arch.platform == "hip":
         constants |= _against_spills(op, (*sizes[1:], int(not aligned)), widen, arch)
