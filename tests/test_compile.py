@@ -196,21 +196,8 @@ def test_a_quantized_input_keeps_its_gradient(device, use):
     assert_same_run(gradient(torch.compile(function, backend="aot_eager")), gradient(function))
 
 
-def compiled_autograd():
-    return torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager"))
-
-
-def descents(model, device, forward, backward=torch.Tensor.backward):
-    trace = []
-    for step in range(3):
-        x = batch(step, device)
-        backward(forward(x).square().sum())
-        trace += [x.grad, *(p.grad.clone() for p in model.parameters()), *scales_of(model)]
-    return trace
-
-
 def backward_by_compiled_autograd(loss):
-    with compiled_autograd():
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         loss.backward()
 
 
@@ -227,7 +214,9 @@ def test_a_compiled_backward_pass(any_backend, mode, how):
         backward = backward_by_compiled_autograd
         if how == "compiled call":
             backward = torch.compile(lambda loss: loss.backward(), backend="aot_eager")
-        return descents(model, any_backend, under(mode)(call), *[backward] * compiled)
+        return train(
+            model, under(mode)(call), backward=backward if compiled else torch.Tensor.backward
+        )
 
     assert_same_run(run(True), run(False))
 
@@ -239,14 +228,14 @@ def test_compiled_autograd_recomputes_exactly_or_refuses(device, mode, function)
     for changes in timeline._timelines.values():  # the FP8 of other tests
         changes.clear()
 
-    def run(*backward):
+    def run(**options):
         torch.manual_seed(1)
         model = te.LayerNormMLP(32, 32, device=device)
         forward = under(mode)(lambda x: function(model, x, use_reentrant=True))
-        return descents(model, device, forward, *backward)
+        return train(model, forward, **options)
 
     if mode == "plain" or (mode, function) == ("current", te.checkpoint):
-        assert_same_run(run(backward_by_compiled_autograd), run())
+        assert_same_run(run(backward=backward_by_compiled_autograd), run())
     else:
         with pytest.raises(RuntimeError, match="Under compiled autograd"):
-            run(backward_by_compiled_autograd)
+            run(backward=backward_by_compiled_autograd)

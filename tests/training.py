@@ -41,13 +41,13 @@ def scales_of(model):
     return [t.clone() for side in sides for t in (side.scale, side.amax_history)]
 
 
-def train(model, forward, steps=range(3), between=None):
+def train(model, forward, steps=range(3), between=None, backward=torch.Tensor.backward):
     """Every output, gradient and scale along the way. `forward(x)` enters autocast itself."""
     first, trace = next(model.parameters()), []
     for step in steps:
         x = batch(step, first.device, first.dtype)
         y = forward(x)
-        (y.float().square().sum() * 10.0**-step).backward()
+        backward(y.float().square().sum() * 10.0**-step)
         trace += [y.detach(), x.grad, *(p.grad for p in model.parameters()), *scales_of(model)]
         with torch.no_grad():
             for p in model.parameters():
