@@ -4,13 +4,13 @@ import itertools
 import random
 import warnings
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 from attention_formulas import attended, exact
 from triton_attention import DEVICE
 
 import transformer_engine.pytorch as te
+from transformer_engine.common._environment import environment
 from transformer_engine.pytorch._selftest.attention import TOLERANCES
 from transformer_engine.pytorch._selftest.check import relative_error
 
@@ -222,7 +222,7 @@ def check(case, twice=False):
 
     operands = [leaves[x] for x in "qkv"]
     variables = {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": str(1 - case.deterministic)}
-    with mock.patch.dict("os.environ", variables), warnings.catch_warnings():
+    with environment(**variables), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "attention_mask is not causal")
         out, largest = attend(*operands)
         inputs = list(leaves.values())

@@ -2,9 +2,7 @@
 
 import collections
 import contextlib
-import os
 import re
-from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +10,7 @@ from jax.sharding import Mesh
 
 from transformer_engine import _native
 from transformer_engine.common import recipe
+from transformer_engine.common._environment import environment
 
 HOST_BUILD = _native.platform == "host"
 ON_GPU = jax.default_backend() != "cpu"
@@ -38,8 +37,7 @@ _COLLECTIVE = re.compile(
 @contextlib.contextmanager
 def cpu_as(arch="", backend="reference"):
     """Trace for the CPU, as a card. `jax.jit` does not trace a function again for this."""
-    variables = {"NVTE_CPU_ARCH": arch, "NVTE_CPU_BACKEND": backend}
-    with mock.patch.dict(os.environ, variables), jax.default_device("cpu"):
+    with environment(NVTE_CPU_ARCH=arch, NVTE_CPU_BACKEND=backend), jax.default_device("cpu"):
         yield
 
 

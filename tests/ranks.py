@@ -3,15 +3,15 @@
 import contextlib
 import faulthandler
 import multiprocessing
-import os
 import warnings
 from datetime import timedelta
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from transformer_engine.common._environment import environment
 
 
 def _all_reduce(x, operation, group):
@@ -75,7 +75,7 @@ def on_ranks(ranks, function, folder, device="cpu"):
     arguments = (ranks, folder, function, device)
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     method = "forkserver" if device == "cpu" else "spawn"  # the server has seen no GPU
-    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", **hidden):
+    with environment(GLOO_SOCKET_IFNAME="lo", **hidden):
         torch.multiprocessing.start_processes(_main, arguments, ranks, start_method=method)
 
 

@@ -21,12 +21,6 @@ NAMES = {
     "mlp/wo_kernel": "layernorm_mlp.fc2_weight",
 }
 
-# On the CPU this step can crash in a thread of XLA's, though it has none of our kernels. Most of it
-# would run in YNNPACK, which has such faults (jax-ml/jax#40412), so XLA's own kernels run it.
-WITHOUT_YNNPACK = (
-    {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ >= (0, 10) else {}
-)
-
 
 def in_torch_layout(params):
     flat = {NAMES[path]: np.asarray(value) for path, value in leaves(params).items()}
@@ -70,8 +64,7 @@ def test_equal_results_and_gradients(name):
         return loss_of(y), y
 
     with cpu_as(), te.autocast(True, recipe):
-        variables = variables_of(layer, inputs[0])
-        train = jax.jit(jax.grad(loss, (0, 1), True), compiler_options=WITHOUT_YNNPACK)
+        variables, train = variables_of(layer, inputs[0]), jax.jit(jax.grad(loss, (0, 1), True))
         for x in inputs:
             (grads, dx), y = train(variables, x)
             variables = grads | {"params": variables["params"]}

@@ -1,8 +1,6 @@
 """The tiles and the widening that only AMD cards get, under Triton's interpreter."""
 
 import itertools
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ import triton.language as tl
 from triton_interpreter import interpreted
 
 from transformer_engine.common._arch import ARCHS
+from transformer_engine.common._environment import environment
 from transformer_engine.common._formats import Fp8, Scaling
 from transformer_engine.pytorch._backend import triton_gemm, triton_gemm_kernel
 from transformer_engine.pytorch._backend.reference.scaling import FP8_DTYPES
@@ -19,7 +18,7 @@ from transformer_engine.pytorch._selftest.gemm_problem import Problem
 BLOCKS = list(itertools.product((Scaling.BLOCK_1D, Scaling.BLOCK_2D), repeat=2))
 kernels = interpreted(triton_gemm_kernel.__name__)
 
-with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+with environment(TRITON_INTERPRET="1"):
 
     @triton.jit
     def widen_kernel(data, out, FORMAT: tl.constexpr):

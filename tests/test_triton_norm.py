@@ -20,6 +20,7 @@ from triton_interpreter import interpreted
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
+from transformer_engine.common._environment import environment
 from transformer_engine.common._formats import PLAIN, Scaling
 from transformer_engine.common._op_table import OPS, Tensor
 from transformer_engine.pytorch import _backend
@@ -50,7 +51,7 @@ def native_sink(runnable):
 
 @contextlib.contextmanager
 def switched_on(*variables, value="1"):
-    with mock.patch.dict(os.environ, dict.fromkeys(variables, value)), cpu_as():
+    with environment(**dict.fromkeys(variables, value)), cpu_as():
         yield
 
 
@@ -234,7 +235,7 @@ def test_a_variable_leaves_the_other_norm_alone(variable, other, monkeypatch):
 
 @pytest.mark.parametrize("value", ["0", ""])
 def test_when_off_nothing_stands_before_the_kernels(kernels, value):
-    with mock.patch.dict(os.environ, {RMS: value, LAYER: value}):
+    with environment(**{RMS: value, LAYER: value}):
         ops = dispatch.ops_on.__wrapped__(torch.device(kernels))
     assert all(getattr(ops, name) is getattr(native.core, name) for name in NAMES)
 

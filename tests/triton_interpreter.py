@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import importlib.util
-import os
-from unittest import mock
 
 from triton.runtime import interpreter
+
+from transformer_engine.common._environment import environment
 
 
 @functools.cache
@@ -14,7 +14,7 @@ def interpreted(name):
     """A second copy of a module of kernels, so that other tests can still compile the first."""
     spec = importlib.util.find_spec(name)
     module = importlib.util.module_from_spec(spec)
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+    with environment(TRITON_INTERPRET="1"):
         spec.loader.exec_module(module)
     return module
 

@@ -25,7 +25,7 @@ def compare(become, monkeypatch):
 
     def compare(card, rocm, function, *arguments, compile=results, **options):
         with cpu_as(card):
-            expected = compile(functools.partial(function))(*arguments)
+            expected = jax.block_until_ready(compile(functools.partial(function))(*arguments))
         machine = become(card, rocm)
         machine.set(**options)
         monkeypatch.setattr(ffi, "_PREFIX", next(_prefixes))  # a name's handler cannot be replaced

@@ -1,12 +1,12 @@
 """JAX's attention through the FFI handlers, the adapters and the doubles of AMD's libraries."""
 
 import contextlib
-import os
-from unittest import mock
 
 import pytest
 from jax_attention_cases import Case, compile_for_tests
 from jax_fixtures import cpu_as
+
+from transformer_engine.common._environment import environment
 
 from .attention_machine import LIBRARIES, with_attention
 
@@ -76,7 +76,7 @@ def test_what_spans_cannot_say_never_reaches_the_library():
 )
 def test_the_assembly_comes_first(sequences, variables, assembly):
     case = BASE.but(batch=1, queries=144, keys=144, d=128, dv=128, scale=0.1, sequences=sequences)
-    with on("gfx950") as machine, mock.patch.dict(os.environ, variables):
+    with on("gfx950") as machine, environment(**variables):
         case.check()
         calls = [entry for call in CALLS["ck"] for entry in machine.take(call)]
     assert [entry["assembly"] for entry in calls] == assembly

@@ -7,14 +7,13 @@ card's run may be about as far from float32 as the reference's run under the sam
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 from functools import partial
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from ...common._environment import environment
 from ...common._recipe_names import RECIPES
 from ...common.recipe import Recipe
 from .._backend.device import arch_of
@@ -40,7 +39,7 @@ def cpu_as(arch: str = "cpu", backend: str = "reference") -> Iterator[None]:
         for chain in list(plan.BY_KEY.values()):
             chain._plans.clear()
 
-    with mock.patch.dict(os.environ, NVTE_CPU_ARCH=arch, NVTE_CPU_BACKEND=backend):
+    with environment(NVTE_CPU_ARCH=arch, NVTE_CPU_BACKEND=backend):
         forget()
         try:
             yield
