@@ -38,9 +38,9 @@ def _pieces(raw):
     return [raw[a:b] for a, b in zip(starts, [*starts[1:], len(raw)])]
 
 
-def mutations(count, seed):
+def mutations(count, seed, sources=None):
     """Most keep the opcodes whole, or little would get past the first check."""
-    draw, corpus = random.Random(seed), [_pieces(raw) for raw in seeds()]
+    draw, corpus = random.Random(seed), [_pieces(raw) for raw in sources or seeds()]
     for _ in range(count):
         pieces = list(draw.choice(corpus))
         for _ in range(draw.choice((1, 1, 1, 2, 5))):
@@ -68,9 +68,10 @@ def as_tensor(raw):
 
 def accepts(raw):
     """It must be refused by name, or be a usable state that survives being saved again."""
+    given = as_tensor(raw) if isinstance(raw, bytes) else raw
     for gemms in (1, 2, 3):
         try:
-            state = extra_state.read(as_tensor(raw), gemms, "layer._extra_state")
+            state = extra_state.read(given, gemms, "layer._extra_state")
         except ValueError as error:
             assert str(error).startswith("layer._extra_state") and len(str(error)) < 1000
             assert not isinstance(error.__cause__, (MemoryError, RecursionError))

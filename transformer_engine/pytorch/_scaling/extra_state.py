@@ -7,10 +7,7 @@ pickle names, and refuses a name that is not on a list.
 from __future__ import annotations
 
 import io
-import math
 import pickle
-import struct
-from collections import OrderedDict
 from dataclasses import replace
 from typing import Any
 
@@ -20,40 +17,13 @@ from torch import Tensor
 from ...common._formats import Fp8
 from ...common._policy import History
 from .._core.dense import BACKWARD_SLOTS, FORWARD_SLOTS
-from .inert_pickle import Call, Reader, opcodes
+from .archive import Archive
+from .inert_pickle import Reader
+from .pickled_tensor import TENSOR_NAMES, checked, pickled_tensor, read_tensor
 from .state import Scales, ScalingState
 
 FORMAT_VERSION = 1  # NVIDIA's states carry no version, and read as this one
 _MOST_BYTES = 64 << 20
-
-
-class _Reduced:
-    """Pickles as a call."""
-
-    def __init__(self, function: Any, *arguments: Any) -> None:
-        self._call = (function, arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
-
-
-class _StoragePickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return ("storage", torch.FloatStorage, "0", "cpu", value.numel(), None)
-        return None
-
-
-def _pickled_tensor(tensor: Tensor) -> _Reduced:
-    """As PyTorch pickles it, less the memory address, so that equal states have equal bytes."""
-    tensor, stream = tensor.cpu(), io.BytesIO()
-    header: Any = (torch.serialization.MAGIC_NUMBER, torch.serialization.PROTOCOL_VERSION, {})
-    for part in (*header, tensor, ["0"]):
-        _StoragePickler(stream, protocol=2).dump(part)
-    stream.write(struct.pack(f"<q{tensor.numel()}f", tensor.numel(), *tensor.flatten().tolist()))
-    storage = _Reduced(torch.storage._load_from_bytes, stream.getvalue())
-    layout: Any = (0, tuple(tensor.shape), tensor.stride(), False, OrderedDict())
-    return _Reduced(torch._utils._rebuild_tensor_v2, storage, *layout)
 
 
 class _Blob(Tensor):
@@ -93,8 +63,8 @@ def _pickled(state: ScalingState) -> Tensor:
     }
     content: dict[str, Any] = {"recipe": without_functions, "extra_fp8_variables": variables}
     for side, scales in (("fwd", state.forward), ("bwd", state.backward)):
-        content[f"scale_{side}"] = _pickled_tensor(scales.scale)
-        content[f"amax_history_{side}"] = _pickled_tensor(scales.amax_history)
+        content[f"scale_{side}"] = pickled_tensor(scales.scale)
+        content[f"amax_history_{side}"] = pickled_tensor(scales.amax_history)
         variables[f"fp8_max_{side}"] = scales._max
     stream = io.BytesIO()
     pickler = pickle.Pickler(stream, protocol=4)
@@ -111,53 +81,15 @@ _RECIPE_PARTS = (
     *("DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling"),
     *("NVFP4BlockScaling", "CustomRecipe", "Format", "_FormatHelper", "MMParams", "QParams"),
 )
-_TENSOR = "torch._utils._rebuild_tensor_v2"
-# Megatron puts the second in the place of the first.
-_STORAGES = ("torch.storage._load_from_bytes", "megatron.core.safe_globals.safe_load_from_bytes")
 _ALLOWED = frozenset(
     (
         *(f"transformer_engine.common.recipe.{name}" for name in _RECIPE_PARTS),
         "megatron.core.extensions.transformer_engine.TEDelayedScaling",
         "builtins.getattr",  # how some Pythons pickle an enum member
-        "collections.OrderedDict",
-        _TENSOR,
-        *_STORAGES,
+        *TENSOR_NAMES,
     )
 )
 _TENSOR_KEYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
-
-
-def _checked(key: str, value: Any, *kinds: type) -> Any:
-    if not isinstance(value, kinds):
-        expected = " or ".join(kind.__name__ for kind in kinds)
-        raise ValueError(f"its {key} is of type {type(value).__name__}, expected {expected}")
-    return value
-
-
-def _arguments(key: str, call: Any, *names: str) -> tuple[Any, ...]:
-    if not isinstance(call, Call) or call.name not in names:
-        raise ValueError(f"its {key} is no tensor")
-    return call.arguments
-
-
-def _read_storage(key: str, call: Any) -> Tensor:
-    stream = io.BytesIO(_checked(key, _arguments(key, call, *_STORAGES)[0], bytes))
-    words = [word for _ in range(5) for _, word in opcodes(stream) if isinstance(word, str)]
-    (count,), values = struct.unpack("<q", stream.read(8)), bytearray(stream.read())
-    if "torch FloatStorage" not in words or len(values) != 4 * count or count == 0:
-        raise ValueError(f"its {key} is cut short or is not float32")
-    return torch.frombuffer(values, dtype=torch.float32)
-
-
-def _read_tensor(key: str, call: Any) -> Tensor:
-    storage, offset, shape, strides = _arguments(key, call, _TENSOR)[:4]
-    values = _read_storage(key, storage)
-    numbers = (offset, *_checked(key, shape, tuple), *_checked(key, strides, tuple))
-    if len(numbers) > 5 or not all(type(n) is int and 0 <= n <= len(values) for n in numbers):
-        raise ValueError(f"its {key} has a layout that its storage cannot hold")
-    if math.prod(shape) > len(values):
-        raise ValueError(f"its {key} is larger than its storage")
-    return values.as_strided(shape, strides, offset).clone(memory_format=torch.contiguous_format)
 
 
 def _check_names(reader: Reader) -> None:
@@ -176,7 +108,7 @@ def _unpickle(raw: bytes) -> Any:
         raise
     variables = content.get("extra_fp8_variables") if isinstance(content, dict) else None
     if isinstance(variables, dict):
-        version = _checked("format_version", variables.get("format_version", FORMAT_VERSION), int)
+        version = checked("format_version", variables.get("format_version", FORMAT_VERSION), int)
         if version != FORMAT_VERSION:
             advice = "; upgrade transformer_engine to read it" * (version > FORMAT_VERSION)
             raise ValueError(f"it has format version {version}{advice}")
@@ -195,11 +127,11 @@ def _read_scales(tensors: dict[str, Tensor], variables: Any, side: str, slots: i
         raise ValueError(f"its scale_{side} or amax_history_{side} holds an impossible value")
     # AMD's engine does not name the flavour, but its largest forward value shows it.
     implied = "fnuz" if variables.get("fp8_max_fwd") == Fp8.E4M3_FNUZ.max else "ocp"
-    flavour = _checked("fp8_flavour", variables.get("fp8_flavour", implied), str)
+    flavour = checked("fp8_flavour", variables.get("fp8_flavour", implied), str)
     if flavour not in ("ocp", "fnuz"):
         raise ValueError(f"its fp8_flavour is {flavour[:20]!r}, expected 'ocp' or 'fnuz'")
     default, key = (Fp8.E4M3 if side == "fwd" else Fp8.E5M2).in_flavour(flavour), f"fp8_max_{side}"
-    largest = _checked(key, variables.get(key, default.max), int, float)
+    largest = checked(key, variables.get(key, default.max), int, float)
     if largest not in [format.max for format in Fp8]:
         raise ValueError(f"its {key} is {largest}, which is that of no FP8 format")
     format = Fp8.E5M2 if largest == Fp8.E5M2.max else Fp8.E4M3
@@ -220,29 +152,45 @@ def _from_operation(content: Any, gemms: int) -> tuple[Any, dict[str, Tensor]]:
     return {**merged, "extra_fp8_variables": {"fp8_max_bwd": Fp8.E4M3.max} if e4m3 else {}}, tensors
 
 
-def _tensors(content: Any) -> dict[str, Tensor]:
+def _tensors(content: Any, archive: Archive | None = None) -> dict[str, Tensor]:
     """None for a stateless recipe."""
     if not any(key.startswith(("scale_", "amax_")) for key in content):
         return {}
-    return {key: _read_tensor(key, content[key]) for key in _TENSOR_KEYS}
+    return {key: read_tensor(key, content[key], archive) for key in _TENSOR_KEYS}
 
 
 def _read_history(saved_recipe: Any, length: int) -> History:
-    recipe = _checked("recipe", getattr(saved_recipe, "fields", None) or {}, dict)
+    recipe = checked("recipe", getattr(saved_recipe, "fields", None) or {}, dict)
     algorithm = "most_recent" if recipe.get("amax_compute_algo") == "most_recent" else "max"
-    margin = _checked("margin", recipe.get("margin", 0), int, float)
+    margin = checked("margin", recipe.get("margin", 0), int, float)
     return History(length, margin, algorithm, None, bool(recipe.get("reduce_amax", True)))
 
 
-def _parse(raw: bytes, gemms: int) -> ScalingState | None:
-    content = _unpickle(raw)
+def _by_expert(state: ScalingState, experts: int) -> ScalingState:
+    """Up to 2.2, NVIDIA's engine has all the experts' input slots, then their weights' and their
+    outputs'. No version uses those of the outputs, so the unused slots show the order."""
+    used = (state.forward.scale != 1) | state.forward.amax_history.any(0)
+    if used[2 * experts :].any() or not used[2::FORWARD_SLOTS].any():
+        return state
+    for scales in (state.forward, state.backward):
+        for tensor in (scales.scale, scales.amax_history):
+            tensor.copy_(tensor.unflatten(-1, (-1, experts)).mT.flatten(-2).clone())
+    return state
+
+
+def _parse(saved: Tensor | io.BytesIO, gemms: int) -> ScalingState | None:
+    if isinstance(saved, Tensor):
+        archive, content = None, _unpickle(_bytes_of(saved))
+    else:  # from version 1 of NVIDIA's or AMD's engine
+        archive = Archive(saved.getvalue())
+        content = _unpickle(archive.read("data.pkl"))
     if content is None:  # older releases of NVIDIA's engine save this for no state
         return None
-    if "forward" in _checked("content", content, dict):
+    if "forward" in checked("content", content, dict):
         content, tensors = _from_operation(content, gemms)
     else:
-        tensors = _tensors(content)
-    variables = _checked("extra_fp8_variables", content["extra_fp8_variables"], dict)
+        tensors = _tensors(content, archive)
+    variables = checked("extra_fp8_variables", content["extra_fp8_variables"], dict)
     if not tensors:
         return None
     forward = _read_scales(tensors, variables, "fwd", FORWARD_SLOTS * gemms)
@@ -259,20 +207,25 @@ def _bytes_of(saved: Tensor) -> bytes:
     return bytes(buffer)
 
 
-def read(saved: object, gemms: int, name: str) -> ScalingState | None:
-    """The state, on the CPU; None if there is none."""
+def read(saved: object, gemms: int, name: str, grouped: bool = False) -> ScalingState | None:
+    """The state, on the CPU; None if there is none. If `grouped`, the GEMMs are experts."""
     if saved is None:
         return None
-    if not isinstance(saved, Tensor) or (saved.dtype != torch.uint8 and saved.numel()):
+    if isinstance(saved, io.BytesIO):
+        size = saved.getbuffer().nbytes
+    elif isinstance(saved, Tensor) and (saved.dtype == torch.uint8 or not saved.numel()):
+        size = saved.numel()
+    else:
         found = saved.dtype if isinstance(saved, Tensor) else type(saved).__name__
-        raise TypeError(f"{name} is a {found}, expected a uint8 tensor.")
-    if saved.numel() == 0:
+        raise TypeError(f"{name} is a {found}, expected a uint8 tensor or a BytesIO.")
+    if size == 0 and isinstance(saved, Tensor):
         return None
-    if saved.numel() > _MOST_BYTES:
-        raise ValueError(f"{name} has {saved.numel()} bytes, expected at most {_MOST_BYTES}.")
+    if size > _MOST_BYTES:
+        raise ValueError(f"{name} has {size} bytes, expected at most {_MOST_BYTES}.")
     try:
         with torch.inference_mode(False):
-            return _parse(_bytes_of(saved), gemms)
+            state = _parse(saved, gemms)
+            return _by_expert(state, gemms) if grouped and state is not None else state
     except Exception as error:  # a damaged pickle can raise almost anything
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:500]
         raise ValueError(f"{name} is not a scaling state that can be read: {cause}.") from error

@@ -35,8 +35,15 @@ class Call:
 
 
 @dataclass(frozen=True)
-class _Name:
+class Name:
     name: str
+
+
+@dataclass(eq=False, repr=False)
+class Outside:
+    """Stands for what is stored beside the pickle, under a persistent ID."""
+
+    id: Any
 
 
 def opcodes(stream: io.BytesIO) -> Iterator[tuple[str, Any]]:
@@ -86,9 +93,11 @@ class Reader:
             value = self._name(argument.split(" ") if opcode == "GLOBAL" else self._take(2))
         elif opcode in ("REDUCE", "NEWOBJ"):
             function, arguments = self._take(2)
-            if not isinstance(function, _Name) or not isinstance(arguments, tuple):
+            if not isinstance(function, Name) or not isinstance(arguments, tuple):
                 raise ValueError("it calls something that is no name")
             value = Call(function.name, arguments)
+        elif opcode == "BINPERSID":
+            value = Outside(*self._take(1))
         else:
             return False
         self._stack.append(value)
@@ -122,8 +131,8 @@ class Reader:
             return values
         return [self._stack.pop() for _ in range(count)][::-1]
 
-    def _name(self, parts: list[Any]) -> _Name:
+    def _name(self, parts: list[Any]) -> Name:
         if len(parts) != 2 or not all(map(_is_short, parts)):
             raise ValueError("it has a name that is no short string")
         self.names.append(".".join(parts))
-        return _Name(self.names[-1])
+        return Name(self.names[-1])

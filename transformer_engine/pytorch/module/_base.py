@@ -140,7 +140,7 @@ class GemmModule(ChainModule):
 
     def set_extra_state(self, state: Any) -> None:
         """Load what `get_extra_state` gave, here or in NVIDIA's engine."""
-        loaded = extra_state.read(state, self._GEMMS, "_extra_state")
+        loaded = extra_state.read(state, self._GEMMS, "_extra_state", self._roles()[0] != "linear")
         current, self._scaler.announced = self._scaler.state, None
         if loaded is not None:
             self._scaler.state = loaded if current is None else current.take(loaded)
