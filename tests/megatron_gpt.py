@@ -286,6 +286,26 @@ def train(fp8, moe, steps, folder=None):
     return losses
 
 
+def check_resuming_with_all_experts(folder):
+    """Each of two ranks saves its half of the experts, and then loads them all."""
+    from megatron.core import dist_checkpointing
+
+    text = torch.tensor(list(heapq.__about__.encode()))
+    divide(expert_model_parallel_size=2)
+    model, optimizer = build("delayed", True, seed=0)
+    train_step(model, optimizer, text, 0)
+    halves = [None, None]
+    dist.all_gather_object(halves, snapshot(model.module.module))
+    dist_checkpointing.save(sharded_state(model.module.module), folder)
+    divide()
+    gpt = build("delayed", True, seed=1)[0].module.module
+    gpt.load_state_dict(dist_checkpointing.load(sharded_state(gpt), folder), strict=False)
+    found = {k: v for k, v in snapshot(gpt).items() if "experts" in k and "_extra_state" in k}
+    assert len(found) == 16
+    for key, slots in found.items():
+        assert torch.equal(slots, torch.cat([half[key] for half in halves], -1)), key
+
+
 def check_operations():
     """Megatron's fused MLP, activation and residual norm give what its modules do."""
     from megatron.core.extensions.transformer_engine import TEFusedResidualRMSNorm

@@ -12,7 +12,7 @@ SIDES = ("fwd", "bwd")
 def content_of(module):
     """What version 2 pickles."""
     content = pickle.loads(module.get_extra_state().numpy().tobytes())
-    for ours in ("format_version", "fp8_flavour"):
+    for ours in ("format_version", "fp8_flavour", "gemms_when_saved"):
         del content["extra_fp8_variables"][ours]
     return content
 

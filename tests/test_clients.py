@@ -34,11 +34,13 @@ def train_megatron(folder):
     all_experts = megatron_gpt.train("delayed", True, 3)
     megatron_gpt.divide(context_parallel_size=2, expert_model_parallel_size=2)
     assert megatron_gpt.train("delayed", True, 3) == pytest.approx(all_experts, rel=0.002)
+    megatron_gpt.check_resuming_with_all_experts(folder / "experts")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="megatron-core is absent")
 def test_megatron_on_two_ranks(tmp_path):
-    (tmp_path / "saved").mkdir()
+    for name in ("saved", "experts"):
+        (tmp_path / name).mkdir()
     on_ranks(2, train_megatron, tmp_path)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 import random
 import time
 import zipfile
@@ -10,12 +9,11 @@ import zipfile
 import pytest
 import torch
 from conftest import cpu_as
-from extra_state_fuzz import accepts, as_tensor, mutations
-from older_states import archived, as_version_1, by_role, content_of
+from extra_state_fuzz import accepts, mutations
+from older_states import archived, as_version_1, content_of
 from training import assert_same_run, batch, scales_of, small_model, train, under
 
 import transformer_engine.pytorch as te
-from transformer_engine.common.recipe import DelayedScaling
 
 
 def trained(device):
@@ -55,35 +53,6 @@ def test_version_1_from_an_mi300():
     for twin, state in zip(twins, (model.state_dict(), version_1_of(model))):
         twin.load_state_dict(state)
     assert_same_run(*(train(twin, under("delayed")(twin), range(3, 5)) for twin in twins))
-
-
-FORMS = {
-    "1.13": lambda content, n: archived(as_version_1(by_role(content, n))),
-    "2.2": lambda content, n: as_tensor(pickle.dumps(by_role(content, n))),
-    "2.3": lambda content, n: as_tensor(pickle.dumps(content)),
-}
-
-
-@pytest.mark.parametrize("version", FORMS)
-@pytest.mark.parametrize("length", [1, 4])
-@pytest.mark.parametrize("sizes", [[8], [3, 5], [0, 8], [8, 0, 0], [1, 2, 0, 3, 2, 0]], ids=str)
-def test_each_expert_gets_its_own_scales(version, length, sizes):
-    experts, twin = (te.GroupedLinear(len(sizes), 16, 16, device="cpu") for _ in range(2))
-    with te.autocast(recipe=DelayedScaling(amax_history_len=length)):
-        y = experts(torch.randn(8, 16, requires_grad=True), sizes)
-    y.square().sum().backward()
-    twin.set_extra_state(FORMS[version](content_of(experts), len(sizes)))
-    assert_same_run(scales_of(twin), scales_of(experts))
-
-
-def test_the_slots_of_an_mlp_keep_their_order():
-    """Here they look like those of experts by role: its output is in FP8, and fc2 is zero."""
-    mlp = trained("cpu")[1]
-    content = content_of(mlp)
-    content["scale_fwd"] = torch.tensor([2.0, 3, 4, 5, 1, 1])
-    content["amax_history_fwd"].zero_()
-    mlp.set_extra_state(archived(as_version_1(content)))
-    assert mlp.fp8_meta["scaling_fwd"].scale.tolist() == [2, 3, 4, 5, 1, 1]
 
 
 def files_of(stream):

@@ -18,6 +18,7 @@ from ...common._formats import Fp8
 from ...common._policy import History
 from .._core.dense import BACKWARD_SLOTS, FORWARD_SLOTS
 from .archive import Archive
+from .expert_slots import in_order
 from .inert_pickle import Reader
 from .pickled_tensor import TENSOR_NAMES, checked, pickled_tensor, read_tensor
 from .state import Scales, ScalingState
@@ -49,7 +50,7 @@ def write(state: ScalingState | None) -> Tensor:
 
 
 def _pickled(state: ScalingState) -> Tensor:
-    algorithm = state.history.amax_algorithm
+    algorithm, gemms = state.history.amax_algorithm, len(state.forward.scale) // FORWARD_SLOTS
     without_functions = replace(
         state.recipe,
         amax_compute_algo="max" if callable(algorithm) else algorithm,
@@ -57,7 +58,8 @@ def _pickled(state: ScalingState) -> Tensor:
     )
     variables: dict[str, Any] = {
         "fp8_checkpoint": True,
-        "num_gemms": len(state.forward.scale) // FORWARD_SLOTS,
+        "num_gemms": gemms,
+        "gemms_when_saved": gemms,  # Megatron rewrites the other. See expert_slots.py
         "format_version": FORMAT_VERSION,
         "fp8_flavour": "fnuz" if state.forward._format >= Fp8.E4M3_FNUZ else "ocp",
     }
@@ -166,19 +168,7 @@ def _read_history(saved_recipe: Any, length: int) -> History:
     return History(length, margin, algorithm, None, bool(recipe.get("reduce_amax", True)))
 
 
-def _by_expert(state: ScalingState, experts: int) -> ScalingState:
-    """Up to 2.2, NVIDIA's engine has all the experts' input slots, then their weights' and their
-    outputs'. No version uses those of the outputs, so the unused slots show the order."""
-    used = (state.forward.scale != 1) | state.forward.amax_history.any(0)
-    if used[2 * experts :].any() or not used[2::FORWARD_SLOTS].any():
-        return state
-    for scales in (state.forward, state.backward):
-        for tensor in (scales.scale, scales.amax_history):
-            tensor.copy_(tensor.unflatten(-1, (-1, experts)).mT.flatten(-2).clone())
-    return state
-
-
-def _parse(saved: Tensor | io.BytesIO, gemms: int) -> ScalingState | None:
+def _parse(saved: Tensor | io.BytesIO, gemms: int, grouped: bool) -> ScalingState | None:
     if isinstance(saved, Tensor):
         archive, content = None, _unpickle(_bytes_of(saved))
     else:  # from version 1 of NVIDIA's or AMD's engine
@@ -198,7 +188,10 @@ def _parse(saved: Tensor | io.BytesIO, gemms: int) -> ScalingState | None:
     history = _read_history(content.get("recipe"), len(forward.amax_history))
     state = ScalingState(forward, backward, history)
     state.recipe.__post_init__()  # refuses an impossible margin
-    return state
+    each = variables.get("gemms_when_saved", None if grouped else gemms)
+    if each is not None and not 0 < checked("gemms_when_saved", each, int) < 1 << 31:
+        raise ValueError("its gemms_when_saved is no number of GEMMs")
+    return state if each == gemms else in_order(state, gemms, each)
 
 
 def _bytes_of(saved: Tensor) -> bytes:
@@ -224,8 +217,7 @@ def read(saved: object, gemms: int, name: str, grouped: bool = False) -> Scaling
         raise ValueError(f"{name} has {size} bytes, expected at most {_MOST_BYTES}.")
     try:
         with torch.inference_mode(False):
-            state = _parse(saved, gemms)
-            return _by_expert(state, gemms) if grouped and state is not None else state
+            return _parse(saved, gemms, grouped)
     except Exception as error:  # a damaged pickle can raise almost anything
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:500]
         raise ValueError(f"{name} is not a scaling state that can be read: {cause}.") from error
