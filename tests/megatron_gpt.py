@@ -16,6 +16,7 @@ import torch.distributed as dist
 import typing_extensions
 
 VOCAB, SEQ, BATCH, MICROBATCHES = 256, 64, 2, 2
+TEXT = torch.tensor(list(heapq.__about__.encode()))
 FP8_STATE = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 
 
@@ -264,9 +265,8 @@ def train(fp8, moe, steps, folder=None):
     """The losses. With a folder, a new model then goes on from a checkpoint as this one does."""
     from megatron.core import dist_checkpointing
 
-    text = torch.tensor(list(heapq.__about__.encode()))
     model, optimizer = build(fp8, moe, seed=0)
-    losses = [train_step(model, optimizer, text, step) for step in range(steps)]
+    losses = [train_step(model, optimizer, TEXT, step) for step in range(steps)]
     layers = [m for m in model.modules() if hasattr(m, "fuse_wgrad_accumulation")]
     assert {layer.fp8 for layer in layers} == {fp8 != "none"}
     if folder is None:
@@ -275,14 +275,14 @@ def train(fp8, moe, steps, folder=None):
     saved = snapshot(model.module.module)
     assert any(name.endswith("scale_fwd") for name in saved) == (fp8 == "delayed")
     dist_checkpointing.save(checkpoint_state(model, optimizer, loading=False), folder)
-    expected = train_step(model, optimizer, text, steps)
+    expected = train_step(model, optimizer, TEXT, steps)
     model, optimizer = build(fp8, moe, seed=1)
     state = dist_checkpointing.load(checkpoint_state(model, optimizer, loading=True), folder)
     missing, unexpected = model.module.module.load_state_dict(state["model"], strict=False)
     assert not missing + unexpected
     optimizer.load_state_dict(state["optimizer"])
     torch.testing.assert_close(snapshot(model.module.module), saved, rtol=0, atol=0)
-    assert train_step(model, optimizer, text, steps) == expected
+    assert train_step(model, optimizer, TEXT, steps) == expected
     return losses
 
 
@@ -290,10 +290,9 @@ def check_resuming_with_all_experts(folder):
     """Each of two ranks saves its half of the experts, and then loads them all."""
     from megatron.core import dist_checkpointing
 
-    text = torch.tensor(list(heapq.__about__.encode()))
     divide(expert_model_parallel_size=2)
     model, optimizer = build("delayed", True, seed=0)
-    train_step(model, optimizer, text, 0)
+    train_step(model, optimizer, TEXT, 0)
     halves = [None, None]
     dist.all_gather_object(halves, snapshot(model.module.module))
     dist_checkpointing.save(sharded_state(model.module.module), folder)
@@ -310,10 +309,10 @@ def check_operations():
     """Megatron's fused MLP, activation and residual norm give what its modules do."""
     from megatron.core.extensions.transformer_engine import TEFusedResidualRMSNorm
 
-    text, runs = torch.tensor(list(heapq.__about__.encode())), []
+    runs = []
     for switch in (None, "use_transformer_engine_op_fuser", "use_te_activation_func"):
         model, optimizer = build("delayed", False, 0, **({switch: True} if switch else {}))
-        runs.append([train_step(model, optimizer, text, step) for step in range(2)])
+        runs.append([train_step(model, optimizer, TEXT, step) for step in range(2)])
         mlp = model.module.module.decoder.layers[0].mlp
         assert bool(getattr(mlp, "_fused_impl", None)) == ("fuser" in str(switch))
         assert isinstance(mlp.activation_func, torch.nn.Module) == ("activation" in str(switch))

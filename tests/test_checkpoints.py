@@ -14,17 +14,21 @@ import pytest
 import safetensors.torch
 import torch
 from conftest import cpu_as
-from training import RECIPES, assert_same_run, batch, error, scales_of, small_model, train, under
+from training import (
+    RECIPES,
+    assert_same_run,
+    batch,
+    error,
+    scales_of,
+    small_model,
+    train,
+    trained,
+    under,
+)
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
 from transformer_engine.pytorch._scaling.extra_state import FORMAT_VERSION
-
-
-def trained(device):
-    model = small_model(device)
-    train(model, under("delayed")(model))
-    return model
 
 
 def through_torch(value, **options):

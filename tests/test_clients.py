@@ -1,19 +1,17 @@
 """Libraries that use this one, unmodified. `make test LEVEL=2` installs them."""
 
-import heapq
 import importlib.util
 
 import megatron_gpt
 import pytest
 import torch
+from megatron_gpt import TEXT
 from ranks import on_ranks
 from training import scales_of
 
 import transformer_engine.pytorch as te
 
 pytestmark = pytest.mark.level2
-
-TEXT = torch.tensor(list(heapq.__about__.encode()))
 
 
 def train_megatron(folder):

@@ -1,4 +1,4 @@
-"""Checkpoints from earlier versions of NVIDIA's and AMD's engines."""
+"""Checkpoints from earlier versions of NVIDIA's engine."""
 
 import copy
 import io
@@ -11,15 +11,9 @@ import torch
 from conftest import cpu_as
 from extra_state_fuzz import accepts, mutations
 from older_states import archived, as_version_1, content_of
-from training import assert_same_run, batch, scales_of, small_model, train, under
+from training import assert_same_run, batch, scales_of, small_model, train, trained, under
 
 import transformer_engine.pytorch as te
-
-
-def trained(device):
-    model = small_model(device)
-    train(model, under("delayed")(model))
-    return model
 
 
 def version_1_of(model):
@@ -46,7 +40,7 @@ def test_version_1_without_fp8(device):
     assert {value for scales in scales_of(twin) for value in scales.flatten().tolist()} == {0, 1}
 
 
-def test_version_1_from_an_mi300():
+def test_version_1_with_fnuz_scales():
     with cpu_as("gfx942"):
         model = trained("cpu")
     twins = small_model("cpu"), small_model("cpu")

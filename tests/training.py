@@ -58,6 +58,12 @@ def train(model, forward, steps=range(3), between=None, backward=torch.Tensor.ba
     return trace
 
 
+def trained(device):
+    model = small_model(device)
+    train(model, under("delayed")(model))
+    return model
+
+
 def assert_same_run(got, want):
     assert len(got) == len(want)
     for i, (a, b) in enumerate(zip(got, want)):

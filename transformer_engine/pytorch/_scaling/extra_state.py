@@ -171,7 +171,7 @@ def _read_history(saved_recipe: Any, length: int) -> History:
 def _parse(saved: Tensor | io.BytesIO, gemms: int, grouped: bool) -> ScalingState | None:
     if isinstance(saved, Tensor):
         archive, content = None, _unpickle(_bytes_of(saved))
-    else:  # from version 1 of NVIDIA's or AMD's engine
+    else:  # from version 1 of NVIDIA's engine
         archive = Archive(saved.getvalue())
         content = _unpickle(archive.read("data.pkl"))
     if content is None:  # older releases of NVIDIA's engine save this for no state
@@ -219,5 +219,7 @@ def read(saved: object, gemms: int, name: str, grouped: bool = False) -> Scaling
         with torch.inference_mode(False):
             return _parse(saved, gemms, grouped)
     except Exception as error:  # a damaged pickle can raise almost anything
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:500]
-        raise ValueError(f"{name} is not a scaling state that can be read: {cause}.") from error
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise ValueError(
+            f"{name} is not a scaling state that can be read: {cause[:500]}."
+        ) from error

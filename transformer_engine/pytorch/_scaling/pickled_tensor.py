@@ -64,29 +64,23 @@ def _arguments(key: str, call: Any, *names: str) -> tuple[Any, ...]:
     return call.arguments
 
 
-def _read_storage(key: str, call: Any) -> Tensor:
-    stream = io.BytesIO(checked(key, _arguments(key, call, *_STORAGES)[0], bytes))
-    words = [word for _ in range(5) for _, word in opcodes(stream) if isinstance(word, str)]
-    (count,), values = struct.unpack("<q", stream.read(8)), bytearray(stream.read())
-    if "torch FloatStorage" not in words or len(values) != 4 * count or count == 0:
+def _read_storage(key: str, storage: Any, archive: Archive | None) -> Tensor:
+    if archive is not None and isinstance(storage, Outside):
+        _, kind, file, _, count = checked(key, storage.id, tuple)
+        is_float, raw = kind == Name(_FLOATS), archive.read(f"data/{checked(key, file, str)}")
+    else:
+        stream = io.BytesIO(checked(key, _arguments(key, storage, *_STORAGES)[0], bytes))
+        words = [word for _ in range(5) for _, word in opcodes(stream) if isinstance(word, str)]
+        (count,) = struct.unpack("<q", stream.read(8))
+        is_float, raw = "torch FloatStorage" in words, stream.read()
+    if not is_float or len(raw) != 4 * checked(key, count, int) or count == 0:
         raise ValueError(f"its {key} is cut short or is not float32")
-    return torch.frombuffer(values, dtype=torch.float32)
-
-
-def _read_stored(key: str, outside: Outside, archive: Archive) -> Tensor:
-    _, kind, file, _, count = checked(key, outside.id, tuple)
-    values = bytearray(archive.read(f"data/{checked(key, file, str)[:20]}"))
-    if kind != Name(_FLOATS) or len(values) != 4 * checked(key, count, int) or count == 0:
-        raise ValueError(f"its {key} is cut short or is not float32")
-    return torch.frombuffer(values, dtype=torch.float32)
+    return torch.frombuffer(bytearray(raw), dtype=torch.float32)
 
 
 def read_tensor(key: str, call: Any, archive: Archive | None) -> Tensor:
     storage, offset, shape, strides = _arguments(key, call, _TENSOR)[:4]
-    if archive is not None and isinstance(storage, Outside):
-        values = _read_stored(key, storage, archive)
-    else:
-        values = _read_storage(key, storage)
+    values = _read_storage(key, storage, archive)
     numbers = (offset, *checked(key, shape, tuple), *checked(key, strides, tuple))
     if len(numbers) > 5 or not all(type(n) is int and 0 <= n <= len(values) for n in numbers):
         raise ValueError(f"its {key} has a layout that its storage cannot hold")

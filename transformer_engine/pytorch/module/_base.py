@@ -19,6 +19,7 @@ from .._core.plan import Chain, Mode
 from .._core.postponed import Backlog, Postponed
 from .._scaling import custom, extra_state, region
 from .._scaling.scaler import Scaler
+from .._scaling.state import ScalingState
 from ..tensor._edges import Edges
 
 
@@ -140,17 +141,20 @@ class GemmModule(ChainModule):
 
     def set_extra_state(self, state: Any) -> None:
         """Load what `get_extra_state` gave, here or in NVIDIA's engine."""
-        loaded = extra_state.read(state, self._GEMMS, "_extra_state", self._roles()[0] != "linear")
+        loaded = self._read_state(state, "_extra_state")
         current, self._scaler.announced = self._scaler.state, None
         if loaded is not None:
             self._scaler.state = loaded if current is None else current.take(loaded)
         elif current is not None:
             current.reset()
 
+    def _read_state(self, saved: object, name: str) -> ScalingState | None:
+        return extra_state.read(saved, self._GEMMS, name, self._roles()[0] != "linear")
+
     def _load_from_state_dict(self, *arguments: Any) -> None:
         def check(state_dict: Any, prefix: str, *rest: Any) -> None:
             name = f"{prefix}_extra_state"
-            extra_state.read(state_dict.get(name), self._GEMMS, name)
+            self._read_state(state_dict.get(name), name)
 
         self._cached_weights = (None, None)
         # Fail before weights change, but after other hooks: Megatron's joins its experts' states.
