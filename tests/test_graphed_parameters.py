@@ -1,5 +1,7 @@
 """A capture leaves the parameters their autograd nodes, their views and their memory."""
 
+import warnings
+
 import pytest
 import torch
 from graph_fixtures import Block, both, graphed, noting_replays  # noqa: F401
@@ -64,12 +66,13 @@ class Tied(torch.nn.Module):
         return self.first(x) @ self.head
 
 
-@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")  # the view keeps it
 @pytest.mark.parametrize("as_function", [False, True])
 @pytest.mark.parametrize("at_once", [False, True])
 def test_a_stored_view_of_a_parameter_passes_its_gradient_on(device, at_once, as_function):
     if at_once and device != "cpu" and not hasattr(torch._C, "_override_stale_capture_stream"):
         pytest.skip("this PyTorch cannot move the view's node to the capturing stream")
+    # The view keeps the node. As a mark, this filter would lose to the module's.
+    warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")
 
     def run(wrap):
         model, grads = Tied(device, at_once), []
