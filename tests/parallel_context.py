@@ -194,6 +194,14 @@ def check_mixes(group, types, seeds, kernels=contextlib.nullcontext, **fixed):
         check(draw(seed, **fixed), group, comm_type, cp_group, kernels)
 
 
+def check_slopes_of_far_keys(group):
+    """Their distances would multiply the rounding error of the output."""
+    far = {"chunks": (64, 1), "mask_type": "no_mask", "window": None, "bias_type": "alibi"}
+    far |= {"dtype": torch.float16, "heads": (1, 1), "softmax_type": "vanilla", "layout": "bshd"}
+    for kernels in (contextlib.nullcontext, only_triton):
+        check(draw(1, **far), group, "p2p", group, kernels)
+
+
 def _operands(group, tokens=16, size=16, dtype=torch.float32):
     torch.manual_seed(group.rank())
     return [torch.randn(tokens, 2, 4, size).to(DEVICE, dtype).requires_grad_() for _ in range(3)]
@@ -375,6 +383,7 @@ def check_context(group, mixes):
     check_mixes(group, types, range(mixes))
     if DEVICE == "cpu":  # a GPU has run the kernels already
         check_mixes(group, {"p2p": group}, range(3), only_triton, heads=(2, 1))
+    check_slopes_of_far_keys(group)
     check_dropout(group, types)
     check_layer(group, types)
     check_special_cases(group, types)

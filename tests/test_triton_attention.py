@@ -76,6 +76,12 @@ def test_a_chosen_mix(options):
     check(draw(1, **PLAIN | options))
 
 
+@pytest.mark.parametrize(("keys", "dropout"), [(1, 0.1), (3, 0.0)])
+def test_far_keys_do_not_magnify_rounding_in_the_gradient_of_slopes(keys, dropout):
+    far = {"lengths": (300, keys), "mask_type": "no_mask", "bias_type": "alibi", "batch": 1}
+    check(draw(1, **PLAIN | far | {"dropout": dropout}))
+
+
 @pytest.mark.parametrize("layout", ["bshd", "sbhd", "thd"])
 def test_decoding_shares_the_keys_among_programs(layout, monkeypatch):
     monkeypatch.setattr(te.attention._triton, "_LEAST_PART", 4)

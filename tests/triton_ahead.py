@@ -133,7 +133,8 @@ def attention_launches(
     launches = list(flash.forward(arch, out, rows, peaks, None, sinks, *scales, *problem))
     if not fp8 and layout != "paged":
         dbias = extra("bias", (1, 16, queries, keys), torch.float32)
-        results = (q, k, v, dbias, None, None, rows)
+        sums = extra("alibi", (batch, 16, queries, 3), torch.float32)
+        results = (q, k, v, dbias, sums, None, rows)
         launches += flash.backward(arch, *results, out, out, rows, peaks, False, *problem)
     return launches
 

@@ -80,7 +80,8 @@ def _bias_gradients(problem: Problem, longest: tuple[int, int], wanted: Any) -> 
     if wanted is not None:
         outer = (problem.sequences, problem.q.shape[-2])
         if wanted.shape[3] == 1:
-            room[1] = wanted.new_zeros((*outer, longest[0], 1), dtype=torch.float32)
+            sums = 1 if problem.slopes is None else 3
+            room[1] = wanted.new_zeros((*outer, longest[0], sums), dtype=torch.float32)
         elif wanted.shape[2] == 1:
             room[2] = wanted.new_zeros((*outer, 1, longest[1]), dtype=torch.float32)
         else:
@@ -93,6 +94,17 @@ def _sink_gradient(sinks: Tensor, log_sums: Tensor, peaks: Any, deltas: Tensor) 
     logits = sinks.float()[:, None] if peaks is None else sinks.float()[:, None] - peaks
     weights = torch.exp2(logits / math.log(2) - log_sums)
     return -(weights * deltas).sum((0, 2)).to(sinks.dtype)
+
+
+def slope_gradient(sums: Tensor, slopes: Any, has_sinks: bool) -> Tensor:
+    """From the three sums of each query over all its keys.
+
+    Without sinks the first would be 0, had the output not been rounded. That error is in the second
+    too, times the mean distance, which can be far more than the distances' spread. So it goes.
+    """
+    errors, moments, means = sums.split(1, -1)
+    rows = -moments if has_sinks else errors * means - moments
+    return rows.sum_to_size(slopes.shape).to(slopes.dtype)
 
 
 class FlashAttention(torch.autograd.Function):
@@ -145,6 +157,8 @@ class FlashAttention(torch.autograd.Function):
         problem = call.problem(*operands, *saved[10:])
         if not _is_beyond_the_kernels(dout):
             found: Any = gradients(problem, call.longest, call.deterministic, needs, dout, *rest)
+            if needs[4]:
+                found[4] = slope_gradient(found[4], problem.slopes, rest[3] is not None)
             return None, *found, *(None,) * 9
         if call.fp8:
             raise NotImplementedError(
@@ -164,8 +178,8 @@ def _is_beyond_the_kernels(dout: Tensor) -> bool:
 def gradients(
     problem: Problem, longest: tuple[int, int], deterministic: bool, needs: Any, dout: Tensor,
     out: Tensor, log_sums: Tensor, peaks: Any, sinks: Any,
-) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """Of q, k, v, the bias, the slopes and the sinks."""
+) -> list[Tensor | None]:  # fmt: skip
+    """Of q, k, v, the bias, the slopes (as the sums for `slope_gradient`) and the sinks."""
     q, k, v = problem[:3]
     ragged = any(table is not None for table in problem[3:7])
 
@@ -182,9 +196,8 @@ def gradients(
 
     if dk is not None and dv is not None and dk.shape != k.shape:
         dk, dv = (x.unflatten(-2, (k.shape[-2], -1)).sum(-2).to(k.dtype) for x in (dk, dv))
-    added: list[Tensor | None] = [None, None]
-    for room in dbias:
-        if room is not None and wanted is not None:
-            added[0 if needs[3] else 1] = room.sum_to_size(wanted.shape).to(wanted.dtype)
+    added = next((room for room in dbias if room is not None), None)
+    if needs[3] and added is not None and wanted is not None:
+        added = added.sum_to_size(wanted.shape).to(wanted.dtype)
     dsinks = _sink_gradient(sinks, log_sums, peaks, deltas) if needs[5] else None
-    return dq, dk, dv, *added, dsinks
+    return [dq, dk, dv, added if needs[3] else None, added if needs[4] else None, dsinks]

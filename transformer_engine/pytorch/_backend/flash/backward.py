@@ -79,7 +79,7 @@ def _gradients(
     products: tl.tensor, dweights: tl.tensor, rows: _Rows, saved: Saved, rule: Rule,
     q: Tile, k: Tile, EDGE: tl.constexpr, FLIP: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The weights that were kept, the gradient of the scaled products, and that of the bias."""
+    """The weights, those that were kept, and the gradients of the scaled products and the bias."""
     scores, slope = scores_of(products, rule, q, k, EDGE, FLIP)
     if saved.has_peaks:
         scores -= by_query(rows.peak, FLIP)
@@ -92,13 +92,13 @@ def _gradients(
         dweights = tl.where(keep, dweights * rule.gain, 0.0)
     dscores = weights * (dweights - by_query(rows.delta, FLIP))
     dscaled = dscores * slope
-    return survivors, dscaled, dscaled * rule.scale if rule.bias_first else dscores
+    return weights, survivors, dscaled, dscaled * rule.scale if rule.bias_first else dscores
 
 
 @triton.jit
-def _store_sums(grid: Grid, stride: tl.tensor, side: Side, tile: Tile, sums: tl.tensor) -> None:
+def _sums_at(grid: Grid, stride: tl.tensor, side: Side, tile: Tile) -> tl.tensor:
     at = tile.sequence * grid.sequence + tile.head * grid.head + indices(side, tile) * stride
-    tl.store(grid.data + at, sums, inside(tile))
+    return grid.data + at
 
 
 @triton.jit
@@ -106,12 +106,14 @@ def _query_step(
     state: tl.tuple, held: tl.tuple, saved: Saved, dbias: Grid, rule: Rule,
     here: Tile, there: Tile, EDGE: tl.constexpr, SHARED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    total, sums = state
+    total, sums, moments, means = state
     queries, douts, rows = held
     keys, values = load(saved.k, rule.keys, there, EDGE), load(saved.v, rule.keys, there, EDGE)
     products = tl.dot(queries, tl.trans(keys), None, rule.precision)
     dweights = tl.dot(douts, tl.trans(values), None, rule.precision)
-    _, dscaled, dadded = _gradients(products, dweights, rows, saved, rule, here, there, EDGE, False)
+    weights, _, dscaled, dadded = _gradients(
+        products, dweights, rows, saved, rule, here, there, EDGE, False
+    )
     if dbias is not None:
         addresses, real = cells(dbias, rule, here, there, False), both_inside(here, there, False)
         if SHARED:
@@ -119,8 +121,11 @@ def _query_step(
         else:
             tl.store(addresses, dadded.to(dbias.data.dtype.element_ty), real)
     if rule.slopes is not None:
-        dadded *= -tl.abs(behind(rule, here, there, False).to(tl.float32))
-    return tl.dot(dscaled.to(keys.dtype), keys, total, rule.precision), sums + tl.sum(dadded, 1)
+        distances = tl.abs(behind(rule, here, there, False).to(tl.float32))
+        moments += tl.sum(dadded * distances, 1)
+        means += tl.sum(weights * distances, 1)
+    total = tl.dot(dscaled.to(keys.dtype), keys, total, rule.precision)
+    return total, sums + tl.sum(dadded, 1), moments, means
 
 
 @triton.jit(do_not_specialize=["turn", "sequences", "slots"])
@@ -129,7 +134,7 @@ def queries_kernel(
     sequences: tl.tensor, slots: tl.tensor,
     HELD: tl.constexpr, STEP: tl.constexpr, SPLIT: tl.constexpr, SHARED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes dq, `saved.deltas`, and the gradient of a bias or of ALiBi, whole or by query.
+    """Writes dq, `saved.deltas`, and a bias's gradient, whole or by query, or ALiBi's sums.
 
     With a `turn` of 0 or more, only one of the programs that share a tile of `dbias` runs.
     """
@@ -152,7 +157,8 @@ def queries_kernel(
     low = here.first + shift_of(rule, here, keys)
     high = low + tl.minimum(HELD, here.length - here.first) - 1
     stream = stream_of(low, high, rule.left, rule.right, keys.length, STEP, SPLIT)
-    state = (tl.zeros((HELD, dq.width), tl.float32), tl.zeros((HELD,), tl.float32))
+    zeros = tl.zeros((HELD,), tl.float32)
+    state = (tl.zeros((HELD, dq.width), tl.float32), zeros, zeros, zeros)
     if SPLIT:
         for place in range(stream.inner, stream.outer, STEP):
             there = moved(keys, keys.head, place)
@@ -162,7 +168,9 @@ def queries_kernel(
         state = _query_step(state, held, saved, dbias, rule, here, there, True, SHARED)
     store(dq, rule.queries, here, state[0] * rule.scale)
     if bias_sums is not None:
-        _store_sums(bias_sums, bias_sums.query, rule.queries, here, state[1])
+        at = _sums_at(bias_sums, bias_sums.query, rule.queries, here)
+        for i in tl.static_range(1 if rule.slopes is None else 3):
+            tl.store(at + i, state[1 + i], inside(here))
 
 
 @triton.jit
@@ -177,7 +185,7 @@ def _key_step(
     rows = _rows_of(saved, rule, there, None, EDGE)
     products = tl.dot(keys, tl.trans(queries), None, rule.precision)
     dweights = tl.dot(values, tl.trans(douts), None, rule.precision)
-    weights, dscaled, dadded = _gradients(
+    _, weights, dscaled, dadded = _gradients(
         products, dweights, rows, saved, rule, there, here, EDGE, True
     )
     dvalues = tl.dot(weights.to(douts.dtype), douts, dvalues, rule.precision)
@@ -222,7 +230,8 @@ def keys_kernel(
             state = _key_step(state, held, saved, rule, here, there, True)
         dkeys, dvalues, sums = state
         if bias_sums is not None:
-            _store_sums(bias_sums, bias_sums.key, rule.keys, moved(here, head, here.first), sums)
+            at = _sums_at(bias_sums, bias_sums.key, rule.keys, moved(here, head, here.first))
+            tl.store(at, sums, inside(here))
     if dk is not None:
         store(dk, rule.keys, moved(here, part, here.first), dkeys * rule.scale)
     if dv is not None:

@@ -136,8 +136,9 @@ def forward(arch: Arch, out: Tensor, *operands: Any) -> Iterator[Launch]:
 
 
 def backward(arch: Arch, *operands: Any) -> Iterator[Launch]:
-    """A `dbias` that broadcasts is added to. The sums are the same gradient, or that of ALiBi's
-    slopes, as [sequences, heads, queries, 1] and [sequences, heads, 1, keys].
+    """A `dbias` that broadcasts is added to. The sums are the same gradient, as [sequences,
+    heads, queries, 1] and [sequences, heads, 1, keys]. With ALiBi a query has three: of its scores'
+    gradients, of those times the keys' distances, and of its weights times the distances.
     """
     dq, dk, dv, dbias, query_sums, key_sums, deltas = operands[:7]
     dout, out, log_sums, peaks, deterministic = operands[7:12]

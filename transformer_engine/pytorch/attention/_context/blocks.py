@@ -69,7 +69,7 @@ class Fused:
 
     @staticmethod
     def backward(block: Block, total: Total, needs: tuple[bool, ...]) -> list[Tensor | None]:
-        """The block's share of the gradients of q, k, v, the bias and the slopes."""
+        """The block's share of the gradients of q, k, v, the bias and the slopes' sums."""
         p = block.problem
         rows, peaks = _by_row(divisor(total.log_sums), p.layout), None
         if p.bias is not None:
@@ -79,7 +79,7 @@ class Fused:
         found = _triton_function.gradients(
             p, (p.longest, block.longest_keys), wants_determinism(), (*needs, False), *given
         )
-        return list(found[:5])
+        return found[:5]
 
 
 def _kernel(

@@ -16,6 +16,7 @@ from ..._backend.flash.ops import Problem
 from ..._checks import prepared_input
 from ..._collectives import Group, all_reduce
 from ..._tracing import as_output
+from .._triton_function import slope_gradient
 from .blocks import Block, Fused, Total, Unfused, divisor
 from .split import Split
 from .transport import Gather, Ring
@@ -83,6 +84,13 @@ def _block(plan: Plan, t: _Tensors, kv: Tensor, ours: int, theirs: int) -> Block
     return Block(problem._replace(shifts=t.shifts[ours, theirs]), plan.longest[1])
 
 
+def _slope_sums_shape(plan: Plan, t: _Tensors) -> tuple[int, ...]:
+    """Of what the blocks give for the slopes, for each of our chunks."""
+    chunks, _, sequences = t.shifts.shape
+    each = (sequences, t.q.shape[-2], plan.longest[0], 3) if plan.fused else t.slopes.shape
+    return chunks, *each
+
+
 class RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, sinks: Any, *tensors: Any) -> tuple[Tensor, Tensor | None]:
@@ -107,9 +115,11 @@ class RingAttention(torch.autograd.Function):
                 _pieces(plan, out)[ours].lerp_(part, share[..., None])
                 if largest is not None and peak is not None:
                     largest = torch.maximum(largest, peak)
-        out = out.to(t.q.dtype)
+        # Distances multiply the output's rounding error, which only the kernels' sums take out.
+        unrounded, out = out, out.to(t.q.dtype)
+        kept = unrounded if ctx.needs_input_grad[5] and not plan.fused else out
         ctx.plan = plan
-        ctx.save_for_backward(out, log_sums, sinks, *t)
+        ctx.save_for_backward(kept, log_sums, sinks, *t)
         if largest is not None:
             largest = all_reduce(largest, plan.group, "max").to(out.dtype)
             ctx.mark_non_differentiable(largest)
@@ -122,11 +132,9 @@ class RingAttention(torch.autograd.Function):
         t, kernels = _Tensors(*tensors), Fused if plan.fused else Unfused
         transport = (Gather if plan.gathers else Ring)(t.kv, plan.group, plan.split.rank)
         needs = (True, True, True, *ctx.needs_input_grad[4:6])
-        dq, dbias, dslopes = (
-            x.new_zeros(x.shape, dtype=torch.float32) if needed else None
-            for x, needed in zip((t.q, t.bias, t.slopes), needs[2:])
-        )
-        assert dq is not None
+        dq = t.q.new_zeros(t.q.shape, dtype=torch.float32)
+        dbias = dq.new_zeros(t.bias.shape) if needs[3] else None
+        dslopes = dq.new_zeros(_slope_sums_shape(plan, t)) if needs[4] else None
         dout = prepared_input("grad", dout)
         totals = [Total(*each) for each in zip(*(_pieces(plan, x) for x in (out, dout, log_sums)))]
         for step in range(plan.split.ranks):
@@ -136,11 +144,18 @@ class RingAttention(torch.autograd.Function):
                 theirs, both = plan.split.chunks_of(rank)[its], _pieces(plan, dkv)[its]
                 block = _block(plan, t, _pieces(plan, kv)[its], ours, theirs)
                 sums: list[Any] = [_pieces(plan, dq)[ours], both[..., :size], both[..., size:]]
-                sums += [_cell(plan, dbias, ours, theirs), dslopes]
+                sums += [
+                    _cell(plan, dbias, ours, theirs),
+                    None if dslopes is None else dslopes[ours],
+                ]
                 for total, part in zip(sums, kernels.backward(block, totals[ours], needs)):
                     if part is not None:
                         total.add_(part)
             transport.give(dkv)
+        if dslopes is not None and plan.fused:
+            dslopes = slope_gradient(dslopes, t.slopes, sinks is not None)
+        elif dslopes is not None:
+            dslopes = dslopes.sum(0)
         dsinks = None
         if ctx.needs_input_grad[1]:
             weighted = (sinks - divisor(log_sums)).exp() * (out.float() * dout).sum(-1)
