@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from transformer_engine.common._formats import Cast, Fp8, Scaling
-from transformer_engine.common._op_table import OPS, Activation, Tensor
+from transformer_engine.common._op_table import OPS, Activation, Tensor, norm_teams
 from transformer_engine.pytorch._backend import native, ops_for
 from transformer_engine.pytorch._backend.reference.dropout import philox
 from transformer_engine.pytorch._core.operand import Request, allocate
@@ -89,6 +89,15 @@ def test_a_plain_gradient_of_a_gate_has_the_bits_of_a_tiled_one(kernels, kind, d
         sink = (out, *[None] * 5, amax, None, None, Scaling.NONE, Fp8.E4M3, False, 0.0)
         ops_for(x).activation_backward(dy, x, kind, True, 1.0, float("inf"), 0.0, *sink)
     assert torch.equal(plain, tiled)
+
+
+@pytest.mark.parametrize(
+    ("width", "centered", "teams"),
+    [(128, False, 16896), (768, False, 2112), (4096, False, 392), (5120, False, 264),
+     (17389, False, 128), (768, True, 1056), (3072, True, 264), (4096, True, 264)],
+)  # fmt: skip
+def test_a_norms_teams_are_the_counts_that_an_h100_ran_fastest(width, centered, teams):
+    assert norm_teams(2 * width, centered, 132) == teams
 
 
 def test_philox_gives_its_published_vectors():

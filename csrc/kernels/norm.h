@@ -17,7 +17,7 @@ struct TeamShape {
   int size;       // threads that share a row
   int per_block;  // teams
 
-  // For threads that keep `held` packs in registers.
+  // For threads that keep `held` packs in registers. `norm_teams` in _op_table.py follows this.
   template <class T>
   static TeamShape of(const Tensor& x, int64_t n, int held) {
     const bool aligned = (reinterpret_cast<uintptr_t>(x.data) | n * sizeof(T)) % 16 == 0;

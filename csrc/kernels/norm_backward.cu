@@ -82,6 +82,10 @@ void norm_backward_kernel(TE_PARAMS Params<T> p) {
       prefetch(p.dy + start - p.teams * p.n + column);
       prefetch(p.x + start - p.teams * p.n + column);
     }
+#pragma unroll 1
+    for (int column = ahead; column < n && p.residual; column += me.step()) {
+      prefetch(p.residual + start + column);  // which is first read after the barrier
+    }
     const float mean = kCentered && n ? p.mean[row] : 0, rstd = n ? p.rstd[row] : 0;
 
     // The means of g * x_hat and of g, for g = dy * gamma. Outside the row dy reads as zero.

@@ -86,10 +86,20 @@ def one_by_one(single: Callable[..., None], *operands: Any) -> None:
 
 
 def norm_teams(row_bytes: int, centered: bool, compute_units: int) -> int:
-    """The most `teams` that `norm_backward` gains from: as many rows as the card holds in registers
-    at once, in a multiple of 8. See csrc/kernels/norm_backward.cu."""
-    per_unit = min(max(((16 if centered else 32) << 10) // row_bytes, 1), 128)
-    return max(compute_units * per_unit // 8 * 8, 8)
+    """The most `teams` that `norm_backward` gains from, in a multiple of 8.
+
+    A unit has registers for 512 of its threads, and further teams would wait for a second turn.
+    Unless rows are narrow, more than 24 KiB of them at once is slower too. Sizes are those of
+    `TeamShape` in csrc/kernels/norm.h.
+    """
+    packs = -(-row_bytes // 16) + (row_bytes % 16 > 0)
+    size = 4
+    while size < 512 and size * (2 if centered else 4) < packs:
+        size += min(size, 64)
+    teams = compute_units * (512 // size)
+    if row_bytes >= 1024:
+        teams = min(teams, compute_units * max(24 << 10, row_bytes) // row_bytes)
+    return max(teams // 8 * 8, 8)
 
 
 def _maybe(name: str, dtype: str, shape: str, access: str = "read") -> Tensor:
