@@ -324,7 +324,10 @@ class TransformerLayer(torch.nn.Module):
             "checkpoint_core_attention": checkpoint_core_attention,
         }
 
-        x = hidden_states.to(autocast_dtype(hidden_states)).contiguous()
+        dtype = autocast_dtype(hidden_states)
+        x = (
+            hidden_states if hidden_states.dtype == dtype else hidden_states.to(dtype)
+        ).contiguous()
         branch = self.self_attention(x, **own, **common)
         if self.parallel_attention_mlp:
             mlp = self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch)

@@ -18,8 +18,9 @@ from .stage import Saved, Step, as_dtype
 
 
 def scale_for_later(run: Run, request: Request) -> Tensor | None:
-    """A delayed scale may have changed by the backward pass."""
-    return run.scales[request.slot].clone() if request.cast.scaling == Scaling.TENSOR else None
+    """A delayed scale may have changed by the backward pass. It is positive, so `abs` copies it,
+    by a kernel, which the host starts sooner than the driver's copy."""
+    return run.scales[request.slot].abs() if request.cast.scaling == Scaling.TENSOR else None
 
 
 def for_later(request: Request, rowwise: bool = False) -> Request:
