@@ -96,7 +96,7 @@ def test_a_plain_gradient_of_a_gate_has_the_bits_of_a_tiled_one(kernels, kind, d
     [(128, False, 16896), (768, False, 2112), (4096, False, 392), (5120, False, 264),
      (17389, False, 128), (768, True, 1056), (3072, True, 264), (4096, True, 264)],
 )  # fmt: skip
-def test_a_norms_teams_are_the_counts_that_an_h100_ran_fastest(width, centered, teams):
+def test_a_norms_teams_on_a_card_of_132_units(width, centered, teams):
     assert norm_teams(2 * width, centered, 132) == teams
 
 
