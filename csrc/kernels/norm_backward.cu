@@ -121,9 +121,10 @@ void norm_backward_kernel(TE_PARAMS Params<T> p) {
       for (int j = 0; j < P::kSize; ++j) {
         float g = dy[j] * (gamma[j] + p.gamma_offset) - (x[j] - mean) * rstd * means[0];
         if constexpr (kCentered) g -= means[1];
-        dx[j] = g * rstd + residual[j];
+        dx[j] = fmaf(g, rstd, 0);  // a plain product would be fused with the sum below
       }
-      P::rounded(dx).store(p.dx + start, column, n);
+      const P own = P::rounded(dx);
+      (p.residual ? add(own, residual) : own).store(p.dx + start, column, n);
     };
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) write(held_dy[i], held_x[i], first + i * me.step());

@@ -185,7 +185,7 @@ _TABLE = (
         (
             Tensor("dy", "T", "*m n"),
             Tensor("x", "T", "*m n"),
-            _maybe("residual", "T", "*m n"),  # added to the input gradient
+            _maybe("residual", "T", "*m n"),  # added to the rounded input gradient
             Tensor("gamma", "T", "n"),
             _maybe("mean", "float32", "m"),
             Tensor("rstd", "float32", "m"),

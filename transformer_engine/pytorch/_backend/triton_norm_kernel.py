@@ -126,9 +126,9 @@ def _write_backward(
     g: tl.tensor, x_hat: tl.tensor, slope: tl.tensor, shift: tl.tensor, scale: tl.tensor,
     residual: tl.tensor, dx: tl.tensor, block: tl.tuple,
 ) -> None:  # fmt: skip
-    value = (g - x_hat * slope - shift) * scale
+    value = tl.fma(g - x_hat * slope - shift, scale, 0.0)  # a product would be fused with the sum
     if residual is not None:
-        value += _load(residual, block)
+        value = _rounded(value, dx.dtype.element_ty).to(tl.float32) + _load(residual, block)
     _store(dx, block, value)
 
 

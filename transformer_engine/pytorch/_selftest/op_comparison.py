@@ -128,5 +128,10 @@ def _sink_of_own_values(
         n //= 2
     plain = [*inputs, named["x"].new_full((m, n), math.nan), *NO_SINK[1:]]
     values = run(ops, op, [plain], device, offsets)[0][len(inputs)]
-    assert_same("out", values, run(reference, op, [plain])[0][len(inputs)], exact=False)
+    own = values
+    if op.name == "norm_backward" and named["residual"] is not None:  # added after the rounding
+        plain[list(named).index("residual")] = None
+        own = run(ops, op, [plain], device, offsets)[0][len(inputs)]
+        assert_same("out", values, own + named["residual"], exact=True)
+    assert_same("out", own, run(reference, op, [plain])[0][len(inputs)], exact=False)
     return run(reference, OPS["quantize"], [[values, *sink]])[0][1:]

@@ -78,7 +78,9 @@ def norm_backward(
         dx -= g.mean(1, keepdims=True)
     sums = {"dgamma": (grad * x_hat).sum(0), "dbeta": grad.sum(0)}
     dx *= rstd[:, None]
-    return sums | _fill(sink, dx if residual is None else dx + residual.astype(_F32), x.dtype)
+    if residual is not None:
+        dx = rounded(dx, x.dtype).astype(_F32) + residual.astype(_F32)
+    return sums | _fill(sink, dx, x.dtype)
 
 
 _FUNCTIONS = {

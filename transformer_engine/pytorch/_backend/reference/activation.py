@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....common._op_table import Activation
-from .quantize import as_matrix, quantize
+from .quantize import as_matrix, fill_sink
 
 
 def _value(x: Tensor, kind: int, alpha: float) -> Tensor:
@@ -36,7 +36,7 @@ def _gradient(dy: Tensor, x: Tensor, kind: int, alpha: float) -> Tensor:
 
 
 def _halves(x: Tensor, gated: bool) -> tuple[Tensor, Any]:
-    rows = as_matrix(x).float()
+    rows = x.float()
     middle = rows.shape[1] // 2
     return (rows[:, :middle], rows[:, middle:]) if gated else (rows, None)
 
@@ -48,11 +48,14 @@ def _factor(b: Tensor, limit: float, offset: float) -> Tensor:
 def activation_forward(
     x: Tensor, kind: int, gated: bool, alpha: float, limit: float, offset: float, *sink: Any
 ) -> None:
-    a, b = _halves(x, gated)
-    y = _value(a if limit == math.inf else a.clamp(max=limit), kind, alpha)
-    if gated:
-        y *= _factor(b, limit, offset)
-    quantize(y.to(x.dtype), *sink)
+    x = as_matrix(x)
+
+    def band(rows: slice) -> Tensor:
+        a, b = _halves(x[rows], gated)
+        y = _value(a if limit == math.inf else a.clamp(max=limit), kind, alpha)
+        return y.mul_(_factor(b, limit, offset)) if gated else y
+
+    fill_sink(band, x, *sink)
 
 
 def activation_backward(
@@ -65,16 +68,20 @@ def activation_backward(
     offset: float,
     *sink: Any,
 ) -> None:
-    grad, (a, b) = as_matrix(dy).float(), _halves(x, gated)
-    limited = limit != math.inf
-    clipped = a.clamp(max=limit) if limited else a
-    dx = _gradient(grad * _factor(b, limit, offset) if gated else grad, clipped, kind, alpha)
-    if limited:
-        dx *= ~(a > limit)
-    if gated:
+    dy, x, limited = as_matrix(dy), as_matrix(x), limit != math.inf
+
+    def band(rows: slice) -> Tensor:
+        grad, (a, b) = dy[rows].float(), _halves(x[rows], gated)
+        clipped = a.clamp(max=limit) if limited else a
+        dx = _gradient(grad * _factor(b, limit, offset) if gated else grad, clipped, kind, alpha)
+        if limited:
+            dx *= ~(a > limit)
+        if not gated:
+            return dx
         db = grad * _value(clipped, kind, alpha)
-        dx = torch.cat((dx, db * ~(b.abs() > limit) if limited else db), dim=1)
-    quantize(dx.to(x.dtype), *sink)
+        return torch.cat((dx, db * ~(b.abs() > limit) if limited else db), dim=1)
+
+    fill_sink(band, x, *sink)
 
 
 def activation_remake(dy: Tensor, x: Tensor, *operands: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ....common._formats import ceil_div
-from .quantize import as_matrix, quantize
+from .quantize import as_matrix, fill_sink
 
 _WORD = 0xFFFFFFFF
 
@@ -25,6 +25,16 @@ def philox(key: Tensor, counter: Tensor, stream: Tensor) -> Tensor:
     return torch.stack((a, b, c, d), dim=-1)
 
 
+def _gains(like: Tensor, first_row: int, seed: Tensor, probability: float) -> Tensor:
+    """What multiplies each value of a band: 0 if it is dropped."""
+    rows, packs = like.shape[0], ceil_div(like.shape[1], 8)
+    counters = torch.arange(rows * packs, device=like.device).view(rows, packs) + first_row * packs
+    words = philox(seed[0], counters, seed[1])
+    random = torch.stack((words & 0xFFFF, words >> 16), dim=-1).flatten(1)[:, : like.shape[1]]
+    gain = 1 / (1 - probability) if probability < 1 else 0.0
+    return torch.where(random < int(probability * 65536 + 0.5), 0.0, gain)
+
+
 def dropout_add(
     x: Tensor,
     bias: Tensor | None,
@@ -33,16 +43,14 @@ def dropout_add(
     probability: float,
     *sink: Any,
 ) -> None:
-    y = as_matrix(x).float()
-    if bias is not None:
-        y = y + bias
-    if probability:
-        rows, packs = y.shape[0], ceil_div(y.shape[1], 8)
-        counters = torch.arange(rows * packs, device=x.device).view(rows, packs)
-        words = philox(seed[0], counters, seed[1])
-        random = torch.stack((words & 0xFFFF, words >> 16), dim=-1).flatten(1)[:, : y.shape[1]]
-        gain = 1 / (1 - probability) if probability < 1 else 0.0
-        y = y * torch.where(random < int(probability * 65536 + 0.5), 0.0, gain)
-    if residual is not None:
-        y = y + as_matrix(residual)
-    quantize(y.to(x.dtype), *sink)
+    x = as_matrix(x)
+
+    def band(rows: slice) -> Tensor:
+        y = x[rows].float()
+        if bias is not None:
+            y = y + bias
+        if probability:
+            y = y * _gains(y, rows.start, seed, probability)
+        return y if residual is None else y + as_matrix(residual)[rows]
+
+    fill_sink(band, x, *sink)

@@ -1,8 +1,9 @@
-"""Casts and transposes. `quantize` is also how every other reference op fills its sink."""
+"""Casts and transposes. `fill_sink` is also how every other reference op writes its result."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,7 +12,16 @@ from torch import Tensor
 
 from ....common._formats import Cast, Fp8, Scaling
 from ....common._op_table import one_by_one
-from .scaling import decoded, encode, in_blocks, mx_exponent, mx_scale_inv, scale_from_amax
+from .bands import WHOLE, bands, tile_sums
+from .scaling import (
+    decoded,
+    encode,
+    in_blocks,
+    mx_exponent,
+    mx_scale_inv,
+    scale_from_amax,
+    scales_of,
+)
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -26,6 +36,10 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
 
 
+def _copy_padded(target: Tensor, matrix: Tensor) -> None:
+    target.copy_(_padded(matrix, *target.shape))
+
+
 def _quantize_blocks(x: Tensor, data: Tensor, scale_inv: Tensor, cast: Cast) -> None:
     rows, columns = data.shape
     blocks = in_blocks(_padded(x, rows, columns), cast.scaling)
@@ -36,17 +50,22 @@ def _quantize_blocks(x: Tensor, data: Tensor, scale_inv: Tensor, cast: Cast) -> 
 
     if cast.scaling >= Scaling.MX_1D:
         exponent = mx_exponent(amax, cast.format.max)
-        scale_inv.copy_(_padded(exponent, *scale_inv.shape))
+        _copy_padded(scale_inv, exponent)
         scale = torch.where(exponent == 0, 1.0, 1 / mx_scale_inv(exponent))
     else:
         scale = scale_from_amax(amax, cast.format.max, cast.power_of_two, cast.epsilon)
         stored = scale.T if cast.scaling == Scaling.BLOCK_1D else scale[::128]
-        scale_inv.copy_(_padded(1 / stored, *scale_inv.shape))
+        _copy_padded(scale_inv, 1 / stored)
     data.copy_(encode(blocks * scale[:rows, :, None], cast.format).flatten(1)[:, :columns])
 
 
-def quantize(
-    x: Tensor,
+def _amax(x: Tensor) -> Tensor:
+    return x.abs().amax() if x.numel() else x.new_zeros(())
+
+
+def fill_sink(
+    produce: Callable[[slice], Tensor],
+    like: Tensor,
     out: Tensor | None,
     data: Tensor | None,
     scale_inv: Any,
@@ -61,32 +80,49 @@ def quantize(
     power_of_two: bool,
     epsilon: float,
 ) -> None:
-    if out is not None:
-        out.copy_(x.view(out.shape))
-    if scaling == Scaling.NONE and amax is None and column_sum is None:
-        return
-    x = as_matrix(x).float()
-    cast = Cast(Scaling(scaling), Fp8(format), power_of_two, epsilon)
-    if column_sum is not None:
-        column_sum.copy_(x.sum(0))
+    """`produce` is called once for each band of the matrix `like`, in order, and gives those rows
+    of the result. They are rounded to the dtype of `like` before anything else is made of them."""
+    results: Iterable[tuple[slice, Tensor]]
+    results = ((rows, produce(rows).to(like.dtype)) for rows in bands(like))
+    cast, sums = Cast(Scaling(scaling), Fp8(format), power_of_two, epsilon), []
     if amax is not None:
-        largest = x.abs().amax() if x.numel() else x.new_zeros(())
-        # Through `data`, like a kernel's write: autograd must not see the history as changed.
-        amax.data.copy_(largest if scaling == Scaling.CURRENT else torch.maximum(amax, largest))
+        amax = amax.data  # like a kernel's write: autograd must not see the history as changed
     if scaling == Scaling.CURRENT:
-        scale = scale_from_amax(amax, cast.format.max, power_of_two, epsilon)
-
+        results = list(results)  # no band can be cast before all are measured
+        amax.copy_(torch.stack([_amax(x.float()) for _, x in results]).amax())
+        scale, amax = scale_from_amax(amax, cast.format.max, power_of_two, epsilon), None
     if scale is not None:
         scale_inv.copy_(1 / scale)
-        encoded = encode(x * scale, format)
-        for target, source in ((data, encoded), (data_t, encoded.T)):
-            if target is not None:
-                target.copy_(_padded(source, *target.shape))
-        return
-    if data is not None:
-        _quantize_blocks(x, data, scale_inv, cast)
-    if data_t is not None:
-        _quantize_blocks(x.T.contiguous(), data_t, scale_inv_t, cast)
+
+    for rows, x in results:
+        if out is not None:
+            out.view(len(like), x.shape[1])[rows] = x
+        if scaling == Scaling.NONE and amax is None and column_sum is None:
+            continue
+        x = x.float()
+        if column_sum is not None:
+            sums += tile_sums(x)
+        if amax is not None:
+            amax.copy_(torch.maximum(amax, _amax(x)))
+        if scale is not None:
+            encoded = encode(x * scale, format)
+            if data is not None:
+                _copy_padded(data[rows], encoded)
+            if data_t is not None:
+                _copy_padded(data_t[:, rows], encoded.T)
+            continue
+        if data is not None:
+            _quantize_blocks(x, data[rows], scales_of(scale_inv, scaling, rows, WHOLE), cast)
+        if data_t is not None:
+            scales = scales_of(scale_inv_t, scaling, WHOLE, rows)
+            _quantize_blocks(x.T.contiguous(), data_t[:, rows], scales, cast)
+    if column_sum is not None:
+        column_sum.copy_(torch.stack(sums).sum(0))
+
+
+def quantize(x: Tensor, *sink: Any) -> None:
+    x = as_matrix(x)
+    fill_sink(lambda rows: x[rows], x, *sink)
 
 
 def quantize_many(*operands: Any) -> None:
@@ -94,8 +130,10 @@ def quantize_many(*operands: Any) -> None:
 
 
 def dequantize(data: Tensor, scale_inv: Tensor, out: Tensor, scaling: int, format: int) -> None:
-    rows, columns = as_matrix(out).shape
-    as_matrix(out).copy_(decoded(data, scale_inv, scaling, format)[:rows, :columns])
+    out = as_matrix(out)
+    for rows in bands(out):
+        values = decoded(data[rows], scales_of(scale_inv, scaling, rows, WHOLE), scaling, format)
+        out[rows] = values[: len(out) - rows.start, : out.shape[1]]
 
 
 def transpose(data: Tensor, data_t: Tensor) -> None:

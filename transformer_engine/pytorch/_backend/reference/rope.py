@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .bands import bands
+
 
 def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
     if interleaved:
@@ -34,11 +36,14 @@ def rope(
     else:
         angles = torch.cat((angles, angles.new_full((1, r), torch.nan)))
         angles = angles[torch.where((positions >= 0) & (positions < length), positions, length)]
-    angles, head = angles[:, :, None, None], x[..., :r].float()
-    if transposed:
-        out[..., :r] = head * angles.cos() - _quarter_turn(head * angles.sin(), interleaved)
-    else:
-        out[..., :r] = head * angles.cos() + _quarter_turn(head, interleaved) * angles.sin()
+    angles = angles[:, :, None, None]
+    cos, sin = (each.expand(len(x), *each.shape[1:]) for each in (angles.cos(), angles.sin()))
+    for rows in bands(x, multiple=1):
+        head = x[rows, ..., :r].float()
+        if transposed:
+            out[rows, ..., :r] = head * cos[rows] - _quarter_turn(head * sin[rows], interleaved)
+        else:
+            out[rows, ..., :r] = head * cos[rows] + _quarter_turn(head, interleaved) * sin[rows]
 
 
 def _pairs(packed: Tensor, qkv: Sequence[Tensor], groups: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ....common._formats import Fp8, Scaling, round_up
+from .bands import WHOLE
 
 LARGEST_SCALE = torch.finfo(torch.float32).max
 
@@ -29,7 +30,7 @@ def _values_of_bytes(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 def _decode(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """By table, which on a CPU is several times quicker than PyTorch's conversion."""
     table = _values_of_bytes(dtype, data.device)
-    return table.index_select(0, data.flatten().int()).view(data.shape)
+    return table.index_select(0, data.int().flatten()).view(data.shape)
 
 
 def scale_from_amax(
@@ -59,6 +60,21 @@ def in_blocks(matrix: torch.Tensor, scaling: int) -> torch.Tensor:
     missing = round_up(matrix.shape[1], length) - matrix.shape[1]
     matrix = F.pad(matrix, (0, missing)) if missing else matrix
     return matrix.reshape(matrix.shape[0], matrix.shape[1] // length, length)
+
+
+def _blocks(span: slice, length: int) -> slice:
+    return slice(span.start // length, span.stop and span.stop // length)
+
+
+def scales_of(scale_inv: torch.Tensor, scaling: int, rows: slice, columns: slice) -> torch.Tensor:
+    """A view of the scales of a band of rows or of columns."""
+    if scaling <= Scaling.CURRENT or rows == columns == WHOLE:
+        return scale_inv
+    if scaling == Scaling.BLOCK_1D:
+        return scale_inv[_blocks(columns, 128), rows]
+    if scaling == Scaling.BLOCK_2D:
+        return scale_inv[_blocks(rows, 128), _blocks(columns, 128)]
+    return scale_inv[rows, _blocks(columns, 32)]
 
 
 def decoded(data: torch.Tensor, scale_inv: torch.Tensor, scaling: int, format: int) -> torch.Tensor:
