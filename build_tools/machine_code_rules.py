@@ -73,6 +73,7 @@ EXPECTED = {
     "compute_scales_kernel": Least(),
     "sum_columns_kernel": Least(),
     "update_scales_kernel": Least(),
+    "upload_kernel": Least(),  # a block writes one integer
 }
 
 

@@ -181,3 +181,15 @@ def test_indices_beyond_32_bits():
 
     for got, want in zip(results(x), results(small), strict=True):
         assert all(torch.equal(a, b) for a, b in zip(got, want))
+
+
+@pytest.mark.parametrize("count", [0, 1, 256, 600])
+def test_upload_writes_the_integers_and_nothing_else(kernels, count):
+    values = [(-1) ** i * (i << 52 | i) for i in range(count)]
+    room = torch.full((count + 2,), 7, device=kernels)
+    native.core.upload(room[1:-1], values)
+    assert room.tolist() == [7, *values, 7]
+    for wrong in ([*values, 1], (*values,), [0.5] * (count or 1), [1 << 63] * (count or 1)):
+        with pytest.raises((TypeError, ValueError, OverflowError)):
+            native.core.upload(room[1:-1], wrong)
+    assert room.tolist() == [7, *values, 7]

@@ -97,7 +97,7 @@ def test_decoding_shares_the_keys_among_programs(layout, monkeypatch):
     call |= {"max_seqlen_q": 2, "max_seqlen_kv": 200}
     want, parts, run = module(q, k, v, **call), [], Launch.run
     monkeypatch.setattr(
-        Launch, "run", lambda *a: (parts.append(a[0].constants.get("PARTS")), run(*a))
+        Launch, "run", lambda *a: (parts.append(a[0].constants.get("PARTS")), run(*a))[1]
     )
     with torch.no_grad():
         torch.testing.assert_close(module(q, k, v, **call), want, rtol=1e-3, atol=1e-3)
@@ -164,7 +164,7 @@ def test_views_are_read_in_place(monkeypatch):
         seen.update(
             getattr(a, "data", a).data_ptr() for a in launch.arguments if hasattr(a, "unit")
         )
-        run(launch, device)
+        return run(launch, device)
 
     monkeypatch.setattr(Launch, "run", spy)
     packed = torch.randn(9, 2, H, 3, D + 1, device=DEVICE)[..., 1:]

@@ -9,6 +9,7 @@ from triton.language import core
 from triton.runtime.jit import JITFunction
 from triton_interpreter import interpreter
 
+from transformer_engine.pytorch._backend import triton_replay
 from transformer_engine.pytorch._backend.flash import forward, ops
 from transformer_engine.pytorch.attention import _backends
 
@@ -46,5 +47,6 @@ def _in_the_interpreter():
 def only_triton():
     chosen = tuple(each for each in _backends.BACKENDS if each.name == "triton")
     runnable = contextlib.nullcontext() if DEVICE == "cuda" else _in_the_interpreter()
-    with mock.patch.object(_backends, "BACKENDS", chosen), runnable:
+    afresh = mock.patch.object(triton_replay, "_known", {})  # some tests change how it launches
+    with mock.patch.object(_backends, "BACKENDS", chosen), runnable, afresh:
         yield

@@ -1,4 +1,4 @@
-// The Python binding: one function for each row of the op table, and those of gemm.h.
+// The Python binding: one function for each row of the op table, and those of gemm.h and upload.h.
 //
 // Tensors arrive through DLPack, so the core needs no framework's headers. The ops skip pybind11's
 // overload dispatch, which would cost more than all the rest of a call.
@@ -10,6 +10,7 @@
 #include "bindings/dlpack.h"
 #include "bindings/xla.h"
 #include "gemm/gemm.h"
+#include "kernels/upload.h"
 #include "ops.h"
 #include "platform/runtime.h"
 
@@ -63,7 +64,9 @@ class Reader {
   std::vector<Op> read_batch() {
     if (!PyList_Check(arguments_[0])) wrong_type("the first operand", arguments_[0], "a list");
     count_ = PyList_GET_SIZE(arguments_[0]);
+    stacks_.resize(Op::kOperands);
     std::vector<Op> ops;
+    ops.reserve(count_);
     for (item_ = 0; item_ < count_; ++item_) ops.push_back(read<Op>());
     return ops;
   }
@@ -90,6 +93,8 @@ class Reader {
       value = PyList_GET_ITEM(value, item_);
     }
     if (value == Py_None) return;
+    const size_t operand = next_ - arguments_ - 1;
+    if (item_ > 0 && !listed) return take_item(name, tensor = stacks_[operand]);
     if (!framework.tensor_type || !PyObject_TypeCheck(value, framework.tensor_type)) {
       wrong_type(name, value, "a tensor");
     }
@@ -103,7 +108,9 @@ class Reader {
               view.dtype()};
     TE_REQUIRE(view.strides || view.rank == 0, name, " has no strides");
     TE_REQUIRE(view.data || tensor.elements() == 0, name, " has no memory");
-    if (item_ >= 0 && !listed) take_item(name, tensor);
+    if (item_ < 0 || listed) return;
+    stacks_[operand] = tensor;
+    take_item(name, tensor);
   }
 
   void take_item(const char* name, Tensor& stack) const {
@@ -128,6 +135,13 @@ class Reader {
     if (!PyLong_Check(value)) wrong_type(name, value, "an int");
     number = PyLong_AsLongLong(value);
     if (PyErr_Occurred()) throw py::error_already_set();
+  }
+
+  void convert(const char* name, PyObject* value, std::vector<int64_t>& numbers) {
+    if (!PyList_Check(value)) wrong_type(name, value, "a list");
+    numbers.resize(PyList_GET_SIZE(value));
+    for (size_t i = 0; i < numbers.size(); ++i)
+      convert(name, PyList_GET_ITEM(value, i), numbers[i]);
   }
 
   template <class Enum>
@@ -156,6 +170,7 @@ class Reader {
   PyObject* const* next_ = nullptr;
   Py_ssize_t item_ = -1, count_ = 0;
   std::optional<int> device_;
+  std::vector<Tensor> stacks_;  // by operand, as the first item read them
   std::vector<py::object> capsules_;
 };
 
@@ -215,7 +230,8 @@ bool stream_is_capturing(int device, uintptr_t stream) {
 #define TE_METHOD(Op)                                                                          \
   {Op::kName, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<Op>)), METH_FASTCALL, \
    nullptr},
-PyMethodDef methods[] = {TE_FOR_EACH_OP(TE_METHOD) TE_METHOD(GemmWith) TE_METHOD(CheckGemm){}};
+PyMethodDef methods[] = {TE_FOR_EACH_OP(TE_METHOD) TE_METHOD(GemmWith) TE_METHOD(CheckGemm)
+                             TE_METHOD(Upload){}};
 
 }  // namespace
 }  // namespace te

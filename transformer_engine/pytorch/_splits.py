@@ -50,12 +50,10 @@ def unread(name: str, splits: Tensor, count: int | None, device: torch.device) -
     return splits.to(device, torch.int64, copy=True)
 
 
-def on_device(
-    name: str, splits: Splits, count: int | None, rows: int, device: torch.device
-) -> Tensor:
-    """int64 [count]. Their values are checked unless that would wait for a GPU."""
+def on_device(name: str, splits: Splits, count: int | None, rows: int, like: Tensor) -> Tensor:
+    """int64 [count], beside `like`. Their values are checked unless that would wait for a GPU."""
     if isinstance(splits, Tensor) and not is_readable(splits):
-        return unread(name, splits, count, device)
+        return unread(name, splits, count, like.device)
     numbers = as_list(name, splits, count)
     check_total(name, numbers, rows)
-    return upload(numbers, device)
+    return upload(numbers, like)

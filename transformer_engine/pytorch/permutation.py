@@ -114,7 +114,7 @@ def moe_permute_and_pad_with_probs(
     if given != counts:
         raise ValueError(f"tokens_per_expert is {given}, but routing_map has {counts}.")
     padded = [count + -count % align_size for count in counts]
-    sizes, targets = upload(counts + padded, x.device).split(len(counts))
+    sizes, targets = upload(counts + padded, x).split(len(counts))
     row_id_map = places = _places_by_mask(routing_map)
     pad_offsets = None
     if padded != counts:
@@ -160,12 +160,12 @@ def moe_unpermute(
 def _chunk_sources(split_sizes: Splits, sorted_index: Splits, x: Tensor) -> Tensor:
     """Each sorted row's row in `x`. Bad values on a GPU give places past its end, and so NaN."""
     rows = x.shape[0]
-    sizes = _splits.on_device("split_sizes", split_sizes, None, rows, x.device)
+    sizes = _splits.on_device("split_sizes", split_sizes, None, rows, x)
     count = sizes.shape[0]
     if isinstance(sorted_index, Tensor) and not _splits.is_readable(sorted_index):
         order = _splits.unread("sorted_index", sorted_index, count, x.device)
     elif sorted(numbers := _splits.as_list("sorted_index", sorted_index, count)) == [*range(count)]:
-        order = upload(numbers, x.device)
+        order = upload(numbers, x)
     else:
         raise ValueError(f"sorted_index is {numbers}, expected each of 0 to {count - 1} once.")
     if not count:

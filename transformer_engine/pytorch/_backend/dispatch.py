@@ -40,7 +40,7 @@ def _default_ops(device: torch.device) -> Any:
 
     native.prepare(device, arch)
     report.note("kernels", f"native {native.core.platform} core ({arch.name})")
-    ops = {name: getattr(native.core, name) for name in ALL_OPS}
+    ops = {name: getattr(native.core, name) for name in (*ALL_OPS, "upload")}
     return SimpleNamespace(**{**ops, "gemm": gemm.gemm})
 
 

@@ -10,10 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ...common._arch import ARCHS, Arch
+from ...common._arch import Arch
 from ...common._formats import Fp8, Scaling, ceil_div, scale_shape
 from .._checks import FLOATS
-from .device import arch_of
+from . import triton_replay
 from .gemm_call import Call
 from .reference.scaling import FP8_DTYPES
 from .triton_gemm_kernel import block_kernel, gemm_kernel
@@ -196,8 +196,10 @@ def configure(op: Call, arch: Arch) -> Launch:
     return Launch(gemm_kernel, programs, arguments, constants)
 
 
+def _launches(arch: Arch, *operands: Any) -> list[Launch]:
+    return [configure(Call(*operands), arch)]
+
+
 def gemm(*operands: Any) -> None:
     """Run the op table's `gemm` on the current stream of the operands' device."""
-    op = Call(*operands)
-    arch = ARCHS["cpu"] if op.a.is_cpu else arch_of(op.a.device)
-    configure(op, arch).run()
+    triton_replay.run(_launches, operands, operands[0].device)

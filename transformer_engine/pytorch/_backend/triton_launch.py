@@ -38,16 +38,16 @@ class Launch(NamedTuple):
     arguments: Sequence[Any]
     constants: dict[str, Any]  # with the compiler's options
 
-    def run(self, device: torch.device | None = None) -> None:
-        """On the current stream of `device`, by default that of the first argument."""
+    def run(self, device: torch.device | None = None) -> Any:
+        """On the current stream of `device`, by default that of the first argument. The result is
+        the kernel as Triton compiled it, if it did."""
         if not self.programs:
-            return
+            return None
         arguments = self.arguments
         device = arguments[0].device if device is None else device
         if device.type == "cpu":  # with NumPy 2.4, Triton 3.6 interprets loops only to a constant
             arguments = [tl.constexpr(a) if isinstance(a, int) else a for a in arguments]
         elif device.index != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                self.kernel[(self.programs,)](*arguments, **self.constants)
-            return
-        self.kernel[(self.programs,)](*arguments, **self.constants)
+                return self.kernel[(self.programs,)](*arguments, **self.constants)
+        return self.kernel[(self.programs,)](*arguments, **self.constants)

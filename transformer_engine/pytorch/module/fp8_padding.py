@@ -41,7 +41,7 @@ class _Padding(torch.nn.Module):
         _splits.check_total(name, padded if is_padded else sizes, x.shape[0])
         if padded == sizes:
             return x, None, padded
-        counts = upload(sizes, x.device)
+        counts = upload(sizes, x)
         _, places = moved(counts, aligned_starts(counts, self.align_size), sum(sizes))
         return x, places.int()[:, None], padded
 

@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 from ....common._arch import Arch
 from ....common._formats import ceil_div
+from .. import triton_replay
 from ..device import arch_of
 from ..triton_gemm import MENDED
 from ..triton_launch import Launch, why_not_on
@@ -186,16 +187,14 @@ def why_not_ready(device: torch.device) -> str:
 
 
 def run(name: str, operands: tuple[Any, ...]) -> None:
-    device = operands[0].device
-    for launch in _PLANS[name](arch_of(device), *operands):
-        _run_or_shrink(launch, device)
+    triton_replay.run(_PLANS[name], operands, operands[0].device, _run_or_shrink)
 
 
-def _run_or_shrink(launch: Launch, device: torch.device) -> None:
+def _run_or_shrink(launch: Launch, device: torch.device) -> Any:
     """How much shared memory a mix of options takes depends on the release of Triton."""
     try:
-        launch.run(device)
+        return launch.run(device)
     except OutOfResources:
         if (smaller := shapes.shrunk(launch.constants)) is None:
             raise
-        _run_or_shrink(launch._replace(constants=smaller), device)
+        return _run_or_shrink(launch._replace(constants=smaller), device)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from ....common._arch import ARCHS, Arch
+from ....common._arch import Arch
 from ....common._formats import Fp8, Scaling, ceil_div
-from ..device import arch_of
+from .. import triton_replay
 from ..gemm_call import Call
 from ..triton_gemm import _against_spills, _inputs, _stages, _tile_size
 from ..triton_launch import Launch
@@ -23,6 +23,7 @@ from .router import route_backward_kernel, route_kernel
 from .rows import clear_kernel, gather_kernel, scatter_kernel
 
 _MOST_SHARES = 512  # of the loss's sum: enough programs for a card, and few enough for one to add
+_MATRICES = {"product": 4, "outer_product": 0}  # which operand has one for each group
 
 
 def _power_of_two(least: int) -> int:
@@ -34,13 +35,22 @@ def _group_lanes(sizes: Tensor) -> int:
     return max(_power_of_two(sizes.shape[0] + 1), 128)
 
 
-def _located(matrices: Sequence[Any]) -> tuple[Tensor, Tensor | None, bool]:
-    """A matrix or the stack, the others' addresses, and whether all are multiples of 16."""
+class _Located(NamedTuple):
+    """The groups' matrices."""
+
+    first: Tensor  # or their stack
+    addresses: Tensor | None
+    aligned: bool  # all are multiples of 16
+
+
+def _located(matrices: Sequence[Any]) -> _Located:
+    if isinstance(matrices, _Located):
+        return matrices
     if is_stack(matrices):
-        return matrices[0], None, True
+        return _Located(matrices[0], None, True)
     first = next(matrix for matrix in matrices if matrix is not None)
     addresses = [0 if matrix is None else matrix.data_ptr() for matrix in matrices]
-    return first, upload(addresses, first.device), math.gcd(*addresses) % 16 == 0
+    return _Located(first, upload(addresses, first), math.gcd(*addresses) % 16 == 0)
 
 
 def _tiling(
@@ -229,6 +239,6 @@ def balance_backward(
 
 
 def run(name: str, operands: Sequence[Any], device: torch.device) -> None:
-    arch = ARCHS["cpu"] if device.type == "cpu" else arch_of(device)
-    for launch in globals()[name](arch, *operands):
-        launch.run(device)
+    if (at := _MATRICES.get(name)) is not None:  # a replay has no way to upload their addresses
+        operands = (*operands[:at], _located(operands[at]), *operands[at + 1 :])
+    triton_replay.run(globals()[name], operands, device)

@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..dispatch import ops_on
+from ..memory import raw_allocator
+
 ALIGNMENT = 128
 
 
@@ -36,14 +39,16 @@ def aligned_starts(sizes: Tensor, alignment: int) -> Tensor:
     return padded.cumsum(0) - padded
 
 
-def upload(numbers: Sequence[int], device: torch.device) -> Tensor:
-    """As int64, without waiting for the device."""
-    if device.type != "cuda" or torch.compiler.is_compiling():
-        return torch.tensor(numbers, dtype=torch.int64, device=device)
-    if torch.cuda.is_current_stream_capturing():  # a replay would find the host's copy gone
-        return torch.stack([torch.full((), n, dtype=torch.int64, device=device) for n in numbers])
-    pinned = torch.tensor(numbers, dtype=torch.int64, device="cpu", pin_memory=True)
-    return pinned.to(device, non_blocking=True)
+def upload(numbers: list[int], like: Tensor) -> Tensor:
+    """As int64 beside `like`, without waiting for the device."""
+    device, count = like.device, len(numbers)
+    if like.is_cuda and not torch.compiler.is_compiling():
+        raw, dtype = raw_allocator(like), torch.int64
+        out = raw((count,), (1,), dtype) if raw else torch.empty(count, dtype=dtype, device=device)
+        if type(out) is Tensor:  # not a fake one
+            ops_on(device).upload(out, numbers)
+            return out
+    return torch.tensor(numbers, dtype=torch.int64, device=device)
 
 
 class Factors(NamedTuple):

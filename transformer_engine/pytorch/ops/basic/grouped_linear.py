@@ -123,7 +123,7 @@ class GroupedLinear(WithWeights):
         """Checked, and in the order of its stages. Then the dtype that they compute in."""
         shape, x = flow.inspect(self, self.in_features), flow.source
         name, dtype = "The extra input of GroupedLinear", flow.autocast_or(own[0].dtype)
-        sizes = on_device(name, extra_inputs[0], self.num_groups, math.prod(shape[:-1]), x.device)
+        sizes = on_device(name, extra_inputs[0], self.num_groups, math.prod(shape[:-1]), x)
         buffers: list[Any] = [None, None]
         if options:
             like = x.new_empty((), dtype=dtype).expand(shape)

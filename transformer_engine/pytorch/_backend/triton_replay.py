@@ -1,0 +1,104 @@
+"""Launches that come again go straight to the kernels that Triton compiled for them.
+
+Working out a launch, and Triton's search for its kernel, take the host several times as long as
+starting it. Both follow from the operands' layouts and the other arguments, so only the addresses
+have to be filled in.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...common._arch import ARCHS
+from ...common._formats import Fp8, Scaling
+from .device import arch_of
+from .triton_launch import Launch
+
+Plan = Callable[..., Iterable[Launch]]  # from the architecture and the operands
+Fill = Callable[[list[int]], Any]  # from the operands' addresses to an argument
+
+_MOST_KINDS = 1024
+_ONCE, _NEVER = "it has come once", "its launches use tensors of their own"
+_VALUES = {type(None), bool, int, float, str, Fp8, Scaling}
+_SMALL_STORAGE = (1 << 31) - 1 if torch.version.hip else None  # AMD's kernels differ above this
+
+_known: dict[tuple[Any, ...], str | list[tuple[Callable[..., None], Fill]]] = {}
+
+
+def run(
+    plan: Plan,
+    operands: Sequence[Any],
+    device: torch.device,
+    start: Callable[..., Any] | None = None,
+) -> None:
+    """`start` stands in for `Launch.run`."""
+    kind: list[Any] = [plan]
+    places: dict[int, int] = {}  # of the addresses, among those that differ
+    known = None
+    if remembers := _is_current_gpu(device):
+        _describe(operands, kind, places)
+        known = _known.get(key := tuple(kind))
+    if type(known) is list:
+        addresses = list(places)
+        for launcher, fill in known:
+            launcher(*fill(addresses))
+        return
+    arch = ARCHS["cpu"] if device.type == "cpu" else arch_of(device)
+    start = start or Launch.run
+    started = [(each, start(each, device)) for each in plan(arch, *operands) if each.programs]
+    if remembers:
+        if len(_known) >= _MOST_KINDS:
+            _known.clear()
+        if known is not _NEVER:
+            _known[key] = _ONCE if known is None else _replay_of(started, places)
+
+
+def _is_current_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and device.index == torch._C._cuda_getDevice()
+
+
+def _describe(operands: Sequence[Any], kind: list[Any], places: dict[int, int]) -> None:
+    for x in operands:
+        if type(x) in _VALUES or not isinstance(x, (Tensor, tuple, list)):
+            kind.append(x)
+        elif isinstance(x, Tensor):
+            place = places.setdefault(address := x.data_ptr(), len(places))
+            kind += x.dtype, x.shape, x.stride(), x.get_device(), address & 15, place
+            if _SMALL_STORAGE:
+                kind.append(x.untyped_storage().size() <= _SMALL_STORAGE)
+        else:
+            kind.append(len(x))
+            _describe(x, kind, places)
+
+
+def _replay_of(started: list[tuple[Launch, Any]], places: dict[int, int]) -> Any:
+    replay = []
+    for launch, compiled in started:
+        constants = [None] * (len(launch.kernel.arg_names) - len(launch.arguments))
+        try:
+            fill = _fill_for([*launch.arguments, *constants], places)
+        except KeyError:
+            return _NEVER
+        replay.append((compiled[launch.programs, 1, 1], fill))
+    return replay
+
+
+def _fill_for(value: Any, places: dict[int, int]) -> Fill:
+    if isinstance(value, Tensor):
+        return operator.itemgetter(places[value.data_ptr()])
+    nested = (Tensor, tuple, list)
+    fills = [(at, _fill_for(x, places)) for at, x in enumerate(value) if isinstance(x, nested)]
+    fixed = [None if isinstance(x, nested) else x for x in value]
+
+    def fill(addresses: list[int]) -> tuple[Any, ...]:
+        items = fixed.copy()
+        for at, own in fills:
+            items[at] = own(addresses)
+        return tuple(items)
+
+    return fill
