@@ -10,7 +10,7 @@ import pytest
 import torch
 from call_events import profile
 from conftest import HOST_BUILD, cpu_as
-from training import under
+from training import called_apart, under
 
 import transformer_engine
 import transformer_engine.pytorch as te
@@ -30,6 +30,7 @@ LAYERS = {
         activation="swiglu",
         device="cpu",
     ),
+    "llama apart": lambda: called_apart(LAYERS["llama"]()),
 }
 
 
@@ -53,18 +54,20 @@ def work_of(step):
 @pytest.mark.parametrize(
     ("name", "mode", "launches", "most_calls"),
     [
-        ("linear", "plain", 4, 46),
-        ("linear", "delayed", 8, 68),
-        ("llama", "plain", 20, 235),
-        ("llama", "delayed", 29, 272),
-        ("llama", "current", 27, 243),
-        ("llama", "block", 27, 243),
+        ("linear", "plain", 4, 44),
+        ("linear", "delayed", 7, 66),
+        ("llama", "plain", 20, 125),
+        ("llama", "delayed", 26, 177),
+        ("llama", "current", 24, 134),
+        ("llama", "block", 24, 134),
+        ("llama apart", "plain", 20, 250),
+        ("llama apart", "delayed", 28, 288),
     ],
 )
 def test_a_step_makes_few_launches_and_calls(name, mode, launches, most_calls):
     with cpu_as(backend="native"):
         layer, x = LAYERS[name](), torch.randn(16, 1, 32, requires_grad=True)
-        options = {"rotary_pos_emb": torch.randn(16, 1, 1, 16)} if name == "llama" else {}
+        options = {"rotary_pos_emb": torch.randn(16, 1, 1, 16)} if "llama" in name else {}
 
         def step():
             with under(mode):

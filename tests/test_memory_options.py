@@ -123,12 +123,12 @@ def test_a_gate_is_repeated_where_that_is_free(any_backend, mode, activation, mo
         torch.manual_seed(1)
         options = {"params_dtype": torch.bfloat16, "device": any_backend}
         mlp = te.LayerNormMLP(32, 128, activation=activation, **options)
-        mlp._chain._plans.clear()
+        mlp._chain.forget()
         trace, x = train(mlp, under(mode)(mlp), range(3)), batch(0, any_backend, torch.bfloat16)
         with te.NumericsReport(mlp, worst=0):
             trace += train(mlp, under(mode)(mlp), range(1))
         kept = kept_bytes(mlp, x, under(mode))
-        mlp._chain._plans.clear()
+        mlp._chain.forget()
         return trace, kept
 
     lean, lean_bytes = run()

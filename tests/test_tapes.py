@@ -14,7 +14,7 @@ from transformer_engine.pytorch._core import function, plan, tape
 @pytest.fixture(autouse=True)
 def _new_plans():
     for chain in list(plan.BY_KEY.values()):
-        chain._plans.clear()
+        chain.forget()
 
 
 @pytest.fixture
@@ -176,3 +176,44 @@ def test_a_pass_that_reads_a_tensor_from_elsewhere_is_not_replayed(device):
         outside[:] = [torch.full_like(x, value)]
         total = tapes.run(lambda given, *_: given[0] + outside[0], [x], None, None)
         assert total.tolist() == [1 + value] * 2
+
+
+def changed(layer, name, change):
+    weight = getattr(layer, name)
+    setattr(layer, name, torch.nn.Parameter(change(weight.detach()), weight.requires_grad))
+
+
+@pytest.mark.parametrize("change", [negated, by_columns])
+def test_an_expert_whose_layout_changes_after_calls_that_were_alike(device, change):
+    layer, x = te.GroupedLinear(3, 16, 16, device=device), torch.randn(6, 16, device=device)
+    want = [layer(x, [1, 2, 3]) for _ in range(3)][-1]
+    assert layer._chain._latest.plan.ready
+    changed(layer, "weight1", change)
+    assert all(torch.equal(layer(x, [1, 2, 3]), want) for _ in range(3))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: w[:-1], "has shape"),
+        (torch.Tensor.half, "dtype"),
+        (lambda w: w.to("meta"), "meta"),
+    ],
+)
+def test_a_wrong_parameter_after_calls_that_were_alike(device, change, message):
+    layer = te.Linear(16, 16, device=device)
+    for tokens in (3, 4, 5):
+        layer(torch.ones(tokens, 16, device=device))
+    with pytest.raises(ValueError, match="last dimension"):
+        layer(torch.ones(5, 15, device=device))
+    changed(layer, "weight", change)
+    with pytest.raises((TypeError, ValueError), match=message):
+        layer(torch.ones(5, 16, device=device))
+
+
+def test_a_residual_of_another_shape_after_calls_that_were_alike(device):
+    mlp, x = te.LayerNormMLP(16, 16, device=device), torch.ones(2, 4, 3, 16, device=device)
+    for _ in range(3):
+        mlp._residual_block(x[0], x[1], None)
+    with pytest.raises(ValueError, match="residual has shape"):
+        mlp._residual_block(x[0].view(3, 4, 16), x[1], None)

@@ -64,6 +64,14 @@ def trained(device):
     return model
 
 
+def called_apart(model):
+    """A hook keeps attention and its projections from running as one chain."""
+    for module in model.modules():
+        if isinstance(module, te.DotProductAttention):
+            module.register_forward_hook(lambda *_: None)
+    return model
+
+
 def assert_same_run(got, want):
     assert len(got) == len(want)
     for i, (a, b) in enumerate(zip(got, want)):

@@ -3,14 +3,14 @@
 import pytest
 import torch
 from conftest import cpu_as
-from training import error, under
+from training import assert_same_run, called_apart, error, under
 
 import transformer_engine.pytorch as te
 
 from .attention_machine import HAS_AOTRITON, with_attention
 
 
-def steps(mode):
+def steps(mode, apart=False):
     """What the layer adds to its input, and its gradients, over three steps of SGD."""
     torch.manual_seed(1)
     layer = te.TransformerLayer(
@@ -19,6 +19,7 @@ def steps(mode):
         init_method=lambda weight: weight.normal_(0, 0.1),
         output_layer_init_method=lambda weight: weight.normal_(0, 0.1),
     )  # fmt: skip
+    layer = called_apart(layer) if apart else layer
     angles = te.RotaryPositionEmbedding(128)(144)
     optimizer, trace = torch.optim.SGD(layer.parameters(), 0.01), []
     for _ in range(3):
@@ -48,6 +49,7 @@ def test_a_llama_layer(card, mode, attention):
         want, unquantized = steps(mode), steps("plain")
     with with_attention(card):
         got = steps(mode)
+        assert_same_run(got, steps(mode, apart=True))
         assert te.backends_used()["attention"] == [attention]
         assert te.backends_used()["GEMM"] == ["hipBLASLt"]
     # A last bit can tip a rounding to FP8, but the runs stay closer than FP8 is to bfloat16.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ._checks import switch
 
@@ -34,7 +34,14 @@ _VARIABLES = {
     "unfused": ("NVTE_UNFUSED_ATTN",),
 }
 _SWITCHES = tuple(dict.fromkeys(name for names in _VARIABLES.values() for name in names))
+_OTHERS = ("NVTE_FLASH_ATTN_AITER", "NVTE_ALLOW_NONDETERMINISTIC_ALGO", "TRITON_INTERPRET")
 _KEYS = tuple(map(os.fsencode, _SWITCHES))
+_ALL_KEYS = (*_KEYS, *map(os.fsencode, (*_OTHERS, "NVTE_DEBUG", "NVTE_DEBUG_LEVEL")))
+
+
+def variables() -> Iterator[bytes | None]:
+    """The values of all those that a choice reads."""
+    return map(vars(os.environ)["_data"].get, _ALL_KEYS)
 
 
 def any_is_off() -> bool:

@@ -13,11 +13,12 @@ from ._backend.device import autocast_dtype
 from ._checks import check_choice, check_tensor
 from ._core.dropout import bias_dropout_add
 from ._tracing import fixed
-from .attention import InferenceParams, MultiheadAttention
+from .attention import InferenceParams, MultiheadAttention, _joint
 from .attention._request import Mask, Window, mask_type_of
 from .attention._sequences import FORMATS
 from .constants import CPLoadBalancingStrategy
 from .module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from .module._base import is_watched
 
 __all__ = ["TransformerLayer"]
 
@@ -328,6 +329,11 @@ class TransformerLayer(torch.nn.Module):
         x = (
             hidden_states if hidden_states.dtype == dtype else hidden_states.to(dtype)
         ).contiguous()
+        bare = cross is inference_params is attention_mask is cu_seqlens_q is None
+        if bare and not (checkpoint_core_attention or torch.compiler.is_compiling()):
+            y = self._as_one_chain(x, rotary_pos_emb, own, is_first_microbatch)
+            if y is not None:
+                return y
         branch = self.self_attention(x, **own, **common)
         if self.parallel_attention_mlp:
             mlp = self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch)
@@ -339,15 +345,28 @@ class TransformerLayer(torch.nn.Module):
         x = self._join_and_mlp(branch, x, drop_path, is_first_microbatch)
         return self.layernorm(x) if self.output_layernorm else x
 
+    def _as_one_chain(
+        self, x: Tensor, table: Any, options: dict[str, Any], first: bool | None
+    ) -> Tensor | None:
+        attention, mlp = self._modules["self_attention"], self._modules["layernorm_mlp"]
+        if self.parallel_attention_mlp or self.output_layernorm or not self._fuses_residual(mlp):
+            return None
+        if type(attention) is not MultiheadAttention or is_watched(attention):
+            return None
+        y: Tensor | None = _joint.run(attention, x, table, options, first, mlp)
+        return y
+
+    def _fuses_residual(self, mlp: Any) -> bool:
+        drops = self.training and (self.hidden_dropout > 0 or self.drop_path_rate > 0)
+        # A wrapper or a subclass has a `forward` of its own, which has to run.
+        return not drops and type(mlp) is LayerNormMLP and mlp._can_fuse_residual()
+
     def _join_and_mlp(
         self, branch: tuple[Any, ...], x: Tensor, drop_path: float, first: bool | None
     ) -> Tensor:
         mlp = self.layernorm_mlp
-        drops = self.training and (self.hidden_dropout > 0 or self.drop_path_rate > 0)
-        # A wrapper or a subclass has a `forward` of its own, which has to run.
-        if not drops and type(mlp) is LayerNormMLP and mlp._can_fuse_residual():
-            out, bias = branch[0], _bias_of(branch)
-            return mlp._residual_block(out if bias is None else out + bias, x, first)
+        if self._fuses_residual(mlp):
+            return mlp._residual_block(branch[0], x, first, _bias_of(branch))
         x = self._join(branch, x, drop_path)
         return self._join(mlp(x, is_first_microbatch=first), x, self.drop_path_rate)
 

@@ -65,10 +65,10 @@ def autocast_dtype(tensor: torch.Tensor) -> torch.dtype:
     return compute_dtype(tensor)[0]
 
 
-def concatenated(parts: list[torch.Tensor]) -> torch.Tensor:
+def concatenated(parts: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
     """`torch.cat`, which under autocast to one 16-bit type would refuse the other."""
     first = parts[0]
     if first.is_meta or autocast_dtype(first) == first.dtype:
-        return torch.cat(parts)
+        return torch.cat(parts, dim)
     with torch.autocast(first.device.type, enabled=False):
-        return torch.cat(parts)
+        return torch.cat(parts, dim)

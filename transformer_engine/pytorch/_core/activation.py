@@ -23,6 +23,7 @@ class Activate(Stage):
     alpha: float
     limit: float
     offset: float
+    taped = True
 
     def output_width(self, width: int) -> int:
         return width // 2 if self.gated else width

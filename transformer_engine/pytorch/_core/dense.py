@@ -75,6 +75,7 @@ class Dense(Stage):
     recasts_weight: bool = False  # in the backward pass, instead of keeping its transpose
     repeats: Activate | None = None  # the stage before it, instead of keeping that one's output
 
+    taped = True
     _KEEPS_SCALES: ClassVar[bool] = True  # for late casts. See remade.py
     # The two products whose rows are tokens. See overlap.py
     _fp8_product, _plain_product = staticmethod(fp8_product), staticmethod(plain_product)

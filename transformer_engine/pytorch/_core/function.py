@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._backend.memory import PLAIN_TYPES, Empty, allocator
-from .dense import MainGrads
+from .dense import Dense, MainGrads
 from .grouped import GroupedDense
 from .matmul import _allows_tf32
 from .operand import Operand
@@ -46,6 +46,7 @@ class Call:
     weight_cache: list[Operand] | None = None  # FP8 weights to use; if empty, to fill
     main_grads: MainGrads | None = None
     postponed: Postponed | None = None
+    passes: Any = None
 
 
 def _prepared_weights(run: Run, plan: Plan, tensors: Sequence[Any]) -> list[Operand]:
@@ -68,11 +69,18 @@ def _forward_pass(
     """The outputs, and what the backward pass needs."""
     plan, cache = call.plan, call.weight_cache
     run = Run(ops, empty, plan.workspace_bytes, slots)
-    if plan.gemms:
-        run.weights = cache or _prepared_weights(run, plan, tensors)
-    if cache is not None:
-        cache[:] = run.weights
-    value = run.convert(tensors[0], plan.steps[0].x)
+    run.passes, run.ready = call.passes, plan.ready
+    first = plan.steps[0]
+    alone = len(plan.gemms) == 1 and type(first.stage) is Dense and first.own.fp8
+    if alone and cache is None and type(tensors[1]) in PLAIN_TYPES:  # one launch can cast both
+        both = [as_dtype(tensors[1], tensors[1].dtype), tensors[0]]
+        *run.weights, value = run.convert_many(both, [first.own.weight, first.x])
+    else:
+        if plan.gemms:
+            run.weights = cache or _prepared_weights(run, plan, tensors)
+        if cache is not None:
+            cache[:] = run.weights
+        value = run.convert(tensors[0], first.x)
     saved: list[Any] = []
     for step in plan.steps:
         value, kept = step.stage.forward(run, step, value, tensors[step.parameters])
@@ -87,7 +95,7 @@ def _backward_pass(
     """The gradients of the chain's tensors. `saved` starts with that of its output."""
     plan, last = call.plan, call.plan.steps[-1]
     run = Run(ops, empty, plan.workspace_bytes, slots)
-    run.main_grads, run.extras = call.main_grads, list(extras)
+    run.main_grads, run.extras, run.passes = call.main_grads, list(extras), call.passes
     if call.postponed is not None:
         run.postponed = call.postponed.begin()
 
@@ -106,14 +114,15 @@ class ChainFunction(torch.autograd.Function):
         plan, tracker, cache = call.plan, call.tracker, call.weight_cache
         slots = NO_SLOTS if tracker is None else tracker.forward_slots(x)
         dtype = plan.setting.dtype
-        given = [as_input(x, dtype), *others, *slots[0], *slots[1]]
+        given = [as_input(x, dtype), *others]
         if plan.tapes is None or cache == []:
             outputs, saved = _forward_pass(given, call.ops, allocator(given[0]), call, slots)
         else:
+            given += *slots[0], *slots[1]
             for w in cache or ():
                 given += (w.plain, w.data, w.scale_inv, w.data_t, w.scale_inv_t)
-            tf32 = dtype is torch.float32 and _allows_tf32()
-            outputs, saved = plan.tapes[0].run(_forward_pass, given, call.ops, tf32, call, slots)
+            rest = dtype is torch.float32 and _allows_tf32(), call.passes
+            outputs, saved = plan.tapes[0].run(_forward_pass, given, call.ops, rest, call, slots)
         call.weight_cache = None  # the graph must not keep them alive
         if tracker is not None:
             tracker.after_forward(outputs[0])
@@ -136,15 +145,16 @@ def _backward(ctx: Any, grad: Any, *extras: Any) -> tuple[Tensor | None, ...]:
     if call.main_grads is not None:
         call.main_grads.check(plan.gemms)
     slots = NO_SLOTS if tracker is None else tracker.backward_slots(grad)
-    given = [as_input(grad, dtype), *extras, *slots[0], *slots[1], *saved]
+    taped = plan.tapes is not None and call.main_grads is None and call.postponed is None
+    given = [as_input(grad, dtype), *extras, *((*slots[0], *slots[1]) if taped else ()), *saved]
     del saved
     if not is_compiling():  # unless the graph is retained, each then goes after its last use
         ctx.maybe_clear_saved_tensors()
-    if plan.tapes is None or call.main_grads is not None or call.postponed is not None:
+    if not taped:
         result = _backward_pass(given, call.ops, allocator(given[0]), call, slots, extras)
     else:
-        tf32 = dtype is torch.float32 and _allows_tf32()
-        result = plan.tapes[1].run(_backward_pass, given, call.ops, tf32, call, slots, extras)
+        rest = dtype is torch.float32 and _allows_tf32(), call.passes
+        result = plan.tapes[1].run(_backward_pass, given, call.ops, rest, call, slots, extras)
     if tracker is not None:
         tracker.after_backward(result)
     return None, *result

@@ -17,7 +17,7 @@ from .._backend.moe.ops import moe_ops
 from .dense import Dense
 from .matmul import _UNSCALED, _allows_tf32
 from .operand import AS_IS, Operand, Request, dequantize
-from .run import Run
+from .run import Run, Views
 from .stage import Saved, Shapes, Step, as_dtype
 
 
@@ -45,10 +45,11 @@ class GroupedDense(Dense):
 
     def prepared_weights(self, run: Run, step: Step, parameters: Sequence[Any]) -> Operand:
         own, shape = step.own.own, (self.features, step.width)
-        weights = parameters[: self.groups]
-        dtypes = {weight.dtype for weight in weights} if own.fp8 else {step.setting.dtype}
-        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        weights = [as_dtype(weight, dtype) for weight in weights]
+        weights = list(parameters[: self.groups])
+        dtype, *others = {weight.dtype for weight in weights}
+        wanted = step.setting.dtype if not own.fp8 else torch.float32 if others else dtype
+        if others or dtype != wanted or not run.ready:
+            weights = [as_dtype(weight, wanted) for weight in weights]
         if own.weight is AS_IS:
             return Operand(shape, weights)
         request = own.weight
@@ -184,7 +185,8 @@ class GroupedDense(Dense):
             outer_product([stack], False, rows, *factors)
             if mark is not None:
                 stack[:, 0, 0] += mark
-            return _where(needed, stack.unbind())
+            # Unlike `unbind`, this spares autograd a record of each view.
+            return _where(needed, stack.flatten(0, 1).unsafe_split(self.features))
 
         weights, accumulate = run.main_grads
         totals = [weight.main_grad if wanted else None for weight, wanted in zip(weights, needed)]
@@ -213,6 +215,8 @@ class GroupedDense(Dense):
 
 def _whole(slots: Sequence[Any]) -> Any:
     """The vector that delayed scaling's slots are views of. In a graph it comes as it is."""
+    if type(slots) is Views:
+        return slots.whole
     return (
         slots[0] if len(slots) == 1 or slots[0] is None else slots[0].as_strided([len(slots)], [1])
     )

@@ -20,8 +20,9 @@ from .stage import Saved, Shapes, Stage, Step, as_dtype
 class Norm(Stage):
     """Normalizes the last dimension.
 
-    With `opens_skip`, it first adds a residual tensor. The sum also goes around the chain, to the
-    Dense stage that has `adds_skip`.
+    With `opens_skip`, it first adds a residual: a tensor of its own, or with `adds_skip` what has
+    come around the chain. With that or `shares_input`, what it normalizes also goes around the
+    chain, to the next stage that has `adds_skip`.
     """
 
     prefix: str
@@ -29,10 +30,14 @@ class Norm(Stage):
     eps: float
     zero_centered_gamma: bool
     opens_skip: bool = False
+    adds_skip: bool = False
+    shares_input: bool = False
+    taped = True
 
     def parameters(self, width: int) -> Shapes:
         shapes: Shapes = {f"{self.prefix}weight": (width,), f"{self.prefix}bias": (width,)}
-        return {**shapes, "residual": (-1, width)} if self.opens_skip else shapes
+        has_residual = self.opens_skip and not self.adds_skip
+        return {**shapes, "residual": (-1, width)} if has_residual else shapes
 
     def plan(self, step: Step) -> None:
         row_bytes = step.width * step.setting.dtype.itemsize
@@ -45,8 +50,10 @@ class Norm(Stage):
         gamma, beta = as_dtype(parameters[0], dtype), as_dtype(parameters[1], dtype)
         residual = total = None
         if self.opens_skip:
-            residual, total = as_dtype(parameters[2], dtype), run.empty(x.shape, dtype)
-            run.skip = total
+            residual = run.skip if self.adds_skip else as_dtype(parameters[2], dtype)
+            run.skip = total = run.empty(x.shape, dtype)
+        elif self.shares_input:
+            run.skip = values
         rows = math.prod(x.shape[:-1])
         rstd = run.empty((rows,), torch.float32)
         mean = run.empty((rows,), torch.float32) if self.centered else None
@@ -64,7 +71,7 @@ class Norm(Stage):
         teams = torch.sym_max(torch.sym_min(step.own, rstd.shape[0]), 1)
         team_sums = run.empty((1 + self.centered, teams, step.width), torch.float32)
         dx, sink = run.sink(x, x.shape, step.dx if step.dx.plain else step.dx._replace(plain=True))
-        skip = run.skip if self.opens_skip else None
+        skip = run.skip if self.opens_skip or self.shares_input else None
         run.ops.norm_backward(
             dy.plain, x, skip, gamma, mean, rstd, dgamma, dbeta, team_sums,
             self.zero_centered_gamma, *sink,
@@ -72,4 +79,6 @@ class Norm(Stage):
         # In a graph, delayed scaling hangs its amaxes on a gradient, which must be a wanted one.
         needs = step.needs_grads
         grads = (dgamma if needs[0] else None, dbeta if needs[1] else None)
-        return dx, (*grads, dx.plain if needs[2] else None) if self.opens_skip else grads
+        if self.adds_skip:
+            run.skip = dx.plain
+        return dx, (*grads, dx.plain if needs[2] else None) if len(needs) > 2 else grads

@@ -9,24 +9,21 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ...common._policy import Policy
 from .._backend.device import arch_of
+from .._backend.memory import PLAIN_TYPES
 from .._checks import check_tensor
-from .activation import Activate
 from .dense import Dense
-from .norm import Norm
-from .plumbing import Bias, Tap
 from .stage import Setting, Stage, Step
 from .tape import Tapes
 from .variants import variant
 
 _MOST_PLANS = 64
-_TAPED = (Activate, Bias, Dense, Norm, Tap)  # they only allocate, launch and call PyTorch
 
 BY_KEY: weakref.WeakValueDictionary[str, Chain] = weakref.WeakValueDictionary()
 
@@ -38,6 +35,7 @@ class Plan(NamedTuple):
     gemms: tuple[Step, ...]
     workspace_bytes: int
     tapes: tuple[Tapes, Tapes] | None  # forward and backward
+    ready: bool = False  # kernels can read this call's parameters as they are
 
 
 # Each may stand another plan in for that of an eager call, given the call's `owners`.
@@ -54,6 +52,15 @@ class Mode(NamedTuple):
     mixed_dtypes: bool  # tensors may differ from `dtype`, and are cast to it
 
 
+class _Latest(NamedTuple):
+    """A chain's last call. Once two in a row are alike, `fit` knows the next by its tensors."""
+
+    plan: Any = None
+    kind: tuple[Any, ...] = ()
+    present: Sequence[bool] = ()  # which of its tensors are not None
+    fit: Callable[..., bool] | None = None
+
+
 class Chain:
     """Stages that run under one autograd node, on inputs whose last dimension is `width`."""
 
@@ -63,6 +70,11 @@ class Chain:
         # Whether each tensor's shape is checked, and so is part of a plan's key.
         self._checked = [True] + [n not in s.unchecked for s in stages for n in s.parameters(0)]
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._latest = _Latest()
+
+    def forget(self) -> None:
+        self._plans.clear()
+        self._latest = _Latest()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return chain_of, (self.width, *self.stages)
@@ -70,6 +82,20 @@ class Chain:
     def plan(self, mode: Mode, tensors: Sequence[Any], owners: Sequence[Any] = ()) -> Plan:
         """`tensors` are the input, then each stage's parameters. `owners` are the module of each
         GEMM, or the one that has them all."""
+        plan: Plan
+        plan, kind, present, fit = self._latest
+        own = mode, torch.is_grad_enabled(), *map(type, tensors)
+        if fit is None or own != kind or not fit(*itertools.compress(tensors, present)):
+            before, plan = plan, self._looked_up(mode, tensors)
+            present = [t is not None for t in tensors]
+            fit = _guard_for(*itertools.compress(tensors, present)) if plan is before else None
+            plan = plan._replace(ready=True) if fit else plan
+            self._latest = _Latest(plan, own, present, fit)
+        for observer in observers:
+            plan = observer(plan, owners)
+        return plan
+
+    def _looked_up(self, mode: Mode, tensors: Sequence[Any]) -> Plan:
         # Of the input and any residual, the leading dimensions do not matter.
         shape = tensors[0].shape
         key: Any = [mode, torch.is_grad_enabled(), shape and shape[-1]]
@@ -84,8 +110,6 @@ class Chain:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = self.new_plan(mode, tensors)
-        for observer in observers:
-            plan = observer(plan, owners)
         return plan
 
     def new_plan(self, mode: Mode, tensors: Sequence[Any]) -> Plan:
@@ -123,7 +147,8 @@ class Chain:
 
         backward = tuple(step for step in reversed(steps) if step.differentiated)
         gemms = tuple(step for step in steps if isinstance(step.stage, Dense))
-        tapes = (Tapes(), Tapes()) if all(type(s.stage) in _TAPED for s in steps) else None
+        taped = all(vars(type(step.stage)).get("taped") for step in steps)
+        tapes = (Tapes(), Tapes()) if taped else None
         return Plan(setting, tuple(steps), backward, gemms, arch.workspace_mib << 20, tapes)
 
 
@@ -131,6 +156,25 @@ def chain_of(width: int, *stages: Stage) -> Chain:
     """Equal layers share a chain, and so its plans and its compiled code."""
     chain = Chain(width, stages)
     return BY_KEY.setdefault(chain.key, chain)
+
+
+def _guard_for(x: Tensor, *others: Tensor) -> Callable[..., bool] | None:
+    """Dynamo's test, in one native call, that tensors are like these and meet the same dispatch
+    modes. None unless these are distinct, and the others are dense and plain."""
+    if torch._C._len_torch_dispatch_stack() or type(x) not in PLAIN_TYPES:
+        return None
+    if len({*map(id, (x, *others))}) <= len(others):
+        return None
+    for t in others:
+        if type(t) not in PLAIN_TYPES or not t.is_contiguous() or t.is_neg() or t._is_zerotensor():
+            return None
+    shapes: list[Any] = [list(t.shape) for t in (x, *others)]
+    if shapes[0] not in shapes[1:]:  # or that is a residual
+        shapes[0][:-1] = [None] * (x.ndim - 1)
+    strides = [[None] * x.ndim, *(list(t.stride()) for t in others)]
+    guards: Any = torch._C._dynamo.guards
+    guard = guards.TensorGuards(x, *others, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
+    return cast("Callable[..., bool]", guard.check)
 
 
 def _grad_dtype(parameter: Tensor | None, dtype: torch.dtype) -> torch.dtype:

@@ -17,6 +17,8 @@ from .stage import Saved, Shapes, Stage, Step, as_dtype
 class Tap(Stage):
     """Also returns its input from the chain."""
 
+    taped = True
+
     def forward(
         self, run: Run, step: Step, x: Operand, parameters: Sequence[Any]
     ) -> tuple[Operand, Saved]:
@@ -31,9 +33,10 @@ class Tap(Stage):
 
 @dataclass(frozen=True)
 class Bias(Stage):
-    """A bias that its GEMM cannot add, because ranks sum their products first."""
+    """A bias that its GEMM does not add, as where ranks sum their products first."""
 
     prefix: str
+    taped = True
 
     def parameters(self, width: int) -> Shapes:
         return {f"{self.prefix}bias": (width,)}

@@ -17,10 +17,15 @@ from .run import Run
 from .stage import Saved, Step, as_dtype
 
 
-def scale_for_later(run: Run, request: Request) -> Tensor | None:
-    """A delayed scale may have changed by the backward pass. It is positive, so `abs` copies it,
-    by a kernel, which the host starts sooner than the driver's copy."""
-    return run.scales[request.slot].abs() if request.cast.scaling == Scaling.TENSOR else None
+def scale_for_later(run: Run, request: Request) -> Any:
+    """A delayed scale may have changed by the backward pass. Our own kernel copies it, which the
+    host starts several times sooner than PyTorch's or the driver's."""
+    if request.cast.scaling != Scaling.TENSOR:
+        return None
+    scale = run.scales[request.slot]
+    copy, sink = run.sink(scale, (1,), AS_IS)
+    run.ops.quantize(scale, *sink)
+    return copy.plain
 
 
 def for_later(request: Request, rowwise: bool = False) -> Request:

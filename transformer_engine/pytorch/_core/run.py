@@ -18,12 +18,24 @@ NO_SLOTS = ((None,), (None,))
 _LEAST_PRODUCTS_FOR_WORKSPACE = 1 << 26
 
 
+class Views(tuple[Tensor, ...]):
+    """Each value of a vector."""
+
+    whole: Tensor
+
+    @classmethod
+    def of(cls, vector: Tensor) -> Views:
+        views = cls(vector.split(1))
+        views.whole = vector
+        return views
+
+
 class Run:
     """One pass. `slots` are delayed scaling's scales and amaxes, or NO_SLOTS."""
 
     __slots__ = (
         "_workspace", "_workspace_bytes", "amaxes", "empty", "extras", "link", "main_grads", "ops",
-        "postponed", "scales", "skip", "weights",
+        "passes", "postponed", "ready", "scales", "skip", "weights",
     )  # fmt: skip
 
     def __init__(self, ops: Any, empty: Empty, workspace_bytes: int, slots: Any) -> None:
@@ -35,6 +47,8 @@ class Run:
         self.skip: Tensor | None = None  # what travels around the chain, as a residual
         self.main_grads: Any = None  # backward: where weight gradients accumulate
         self.postponed: Any = None  # backward: the list of jobs, if weight gradients are to wait
+        self.ready = False  # forward: kernels can read the parameters as they are
+        self.passes: Any = None  # those of attention's back end, if the chain has that stage
         self.link: Any  # set by the stages of overlap.py, for each other
 
     def for_later(self) -> Run:

@@ -55,6 +55,8 @@ class Stage:
     """One differentiable piece of a chain. Stages are plain data, compared by value."""
 
     unchecked: ClassVar[tuple[str, ...]] = ()  # those of its tensors that its module checks
+    # It only allocates, launches and calls PyTorch. Each subclass has to say so again. See tape.py
+    taped: ClassVar[bool] = False
 
     def parameters(self, width: int) -> Shapes:
         """The names and shapes of its tensors, for inputs of this width. Any may be None."""

@@ -75,6 +75,11 @@ class Tapes:
         return False
 
 
+def as_one(ops: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that a tape is not to look into. It may return a tuple of tensors."""
+    return ops.whole(function, arguments) if type(ops) is _Writer else function(*arguments)
+
+
 class _Writer(TorchFunctionMode):
     """Stands in for the back end and the allocator, and sees all else that is done to a tensor."""
 
@@ -104,12 +109,16 @@ class _Writer(TorchFunctionMode):
         return functools.partial(self._launch, op)
 
     def _launch(self, op: str, *operands: Any) -> None:
+        self.whole(getattr(self._ops, op), operands, f"ops.{op}")
+
+    def whole(self, function: Callable[..., Any], arguments: Any, name: str = "") -> Any:
         self._watching = False
         try:
-            getattr(self._ops, op)(*operands)
+            result = function(*arguments)
         finally:
             self._watching = True
-        self._write(f"ops.{op}", operands, {}, None)
+        self._write(name or self._constant(function), arguments, {}, None if name else result)
+        return result
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = self._empty(shape, dtype)
@@ -120,23 +129,31 @@ class _Writer(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if not (self._watching and any(map(self._name, args))):  # such as a finalizer's call
             return result
-        if result is None or isinstance(result, Tensor):
+        first = result[0] if type(result) in (list, tuple) and result else result
+        if result is None or isinstance(first, Tensor):
             self._write(self._constant(func), args, kwargs or {}, result)
         elif isinstance(result, bool) and (name := self._name(args[0])) in self._inputs:
             self._guards.append(f"{self._constant(func)}({name}) is {result}")
         else:
-            assert not isinstance(result, (list, tuple)) or Tensor not in map(type, result), func
+            assert not isinstance(result, tuple) or Tensor not in map(type, result), func
         return result
 
-    def _write(self, function: str, args: Any, kwargs: dict[str, Any], made: Tensor | None) -> None:
+    def _write(self, function: str, args: Any, kwargs: dict[str, Any], made: Any) -> None:
         named = (f"{name}={self._spell(value)}" for name, value in kwargs.items())
         line = f"{function}({', '.join([*map(self._spell, args), *named])})"
-        if made is not None:
-            self._names[id(made)] = weakref.ref(made), f"t{self._count}"
-            self._count += 1
-            line = f"{self._spell(made)} = {line}"
+        if isinstance(made, (list, tuple)):
+            line = f"[{', '.join(map(self._christen, made))}] = {line}"
+        elif made is not None:
+            line = f"{self._christen(made)} = {line}"
         self._lines.append((line, self._mentioned))
         self._mentioned = set()
+
+    def _christen(self, made: Tensor | None) -> str:
+        if made is None:
+            return "_"
+        self._names[id(made)] = weakref.ref(made), f"t{self._count}"
+        self._count += 1
+        return self._spell(made)
 
     def _spell(self, value: Any) -> str:
         if isinstance(value, Tensor):

@@ -154,7 +154,8 @@ class Recording:
             for owner in owners:
                 self.meet(owner, untouched)
                 if hasattr(owner, "_cached_weights"):
-                    plans[owner] = plan
+                    own = [gemm for gemm, its in zip(plan.gemms, owners) if its is owner]
+                    plans[owner] = plan._replace(gemms=tuple(own)) if len(owners) > 1 else plan
             return plan
 
         planning.observers = (*planning.observers, note)

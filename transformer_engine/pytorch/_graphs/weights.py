@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._backend import ops_for
 from .._backend.memory import allocator
-from .._core.dense import groups_of
+from .._core.dense import FORWARD_SLOTS, groups_of
 from .._core.function import _prepared_weights
 from .._core.operand import Operand
 from .._core.plan import Plan
@@ -71,8 +71,11 @@ class CachedWeights:
         for operand in self._operands:  # a joined weight holds its parts' nodes, and their stream
             if getattr(operand.plain, "grad_fn", None) is not None:
                 operand.plain = operand.plain.detach()
-        delayed = self._key[0].history is not None
-        self._slots = module._scaler.state.forward._slots if delayed else NO_SLOTS
+        self._slots: Any = NO_SLOTS
+        if self._key[0].history is not None:  # a chain may have other modules' GEMMs before these
+            gemm: Any = plan.gemms[0].stage
+            others = (None,) * (FORWARD_SLOTS * gemm.index)
+            self._slots = [others + own for own in module._scaler.state.forward._slots]
 
     def bring_up_to_date(self, first: bool) -> None:
         key, operands = self._module._cached_weights

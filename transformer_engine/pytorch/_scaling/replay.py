@@ -108,8 +108,9 @@ class CallLog:
         setting = Pass(frame, None if scale is None else scale.clone().split(1))
         return self._passes.append([_this_call(setting, in_graph)])
 
-    def find(self, in_graph: bool = False) -> Pass | None:
-        """During a backward pass: how the call that is being repeated ran, if there is one."""
+    def find(self, in_graph: bool = False, peek: bool = False) -> Pass | None:
+        """During a backward pass: how the call that is being repeated ran, if there is one.
+        After a `peek`, the same call is found again."""
         if under_compiled_autograd() and self._passes:
             if calls := self._passes[-1]:
                 _check_needs_no_log(calls[-1].setting)
@@ -129,6 +130,8 @@ class CallLog:
                 return None
             repeats.calls.append(call)
         setting = repeats.calls[repeats.done].setting
+        if peek:
+            return setting
         repeats.done += 1
         if may_be_repeated():
             if task not in self._nested:

@@ -14,6 +14,7 @@ from ...common.recipe import DelayedScaling, Format
 from .._backend.device import arch_of
 from .._collectives import Group
 from .._core.dense import BACKWARD_SLOTS, FORWARD_SLOTS
+from .._core.run import Views
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class Scales:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_max", self._format.max)
-        object.__setattr__(self, "_slots", (self.scale.split(1), self.amax_history[0].split(1)))
+        object.__setattr__(self, "_slots", (Views.of(self.scale), Views.of(self.amax_history[0])))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scales, (self.scale, self.amax_history, self._format)

@@ -37,7 +37,7 @@ def cpu_as(arch: str = "cpu", backend: str = "reference") -> Iterator[None]:
         arch_of.cache_clear()
         ops_on.cache_clear()
         for chain in list(plan.BY_KEY.values()):
-            chain._plans.clear()
+            chain.forget()
 
     with environment(NVTE_CPU_ARCH=arch, NVTE_CPU_BACKEND=backend):
         forget()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,10 +18,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from .._backend import report
 from .._tracing import assume_constant
 from . import _sdpa
-from ._dense import Result
+from ._dense import Result, heads_first, tokens_first
 from ._operands import is_aligned
 from ._packing import is_packed, why_not_by_offsets
 from ._request import Request, wants_determinism
+from ._stage import Passes
 
 
 def decline(q: Tensor, k: Tensor, v: Tensor, request: Request) -> str | None:
@@ -51,8 +53,7 @@ def decline(q: Tensor, k: Tensor, v: Tensor, request: Request) -> str | None:
 
 def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     batch_first = request.qkv_format == "bshd"
-    order = (0, 2, 1, 3) if batch_first else (1, 2, 0, 3)
-    q, k, v = q.permute(order), k.permute(order), v.permute(order)
+    q, k, v = (heads_first(x, batch_first) for x in (q, k, v))
     causal = bool(_sdpa.causal_flag(q.shape[2], k.shape[2], request))
     out = scaled_dot_product_attention(
         q, k, v, None, request.dropout, causal, scale=request.scale, enable_gqa=True
@@ -60,7 +61,39 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     if not torch.compiler.is_compiling():
         report.note("attention", "sdpa-cudnn")
         _sdpa.keep_strides(out)
-    return out.permute(order if batch_first else (2, 0, 1, 3)).flatten(2), None
+    return tokens_first(out, batch_first).flatten(2), None
+
+
+@dataclass(frozen=True)
+class _Passes:
+    batch_first: bool
+    causal: bool
+    scale: float
+    trains: bool
+    keeps = 7
+
+    def forward(self, *operands: Tensor) -> tuple[Tensor, ...]:
+        report.note("attention", "sdpa-cudnn")
+        q, k, v = [heads_first(x, self.batch_first) for x in operands]
+        out, log_sums, *_, seed, offset, _ = torch._scaled_dot_product_cudnn_attention(
+            q, k, v, None, self.trains, 0.0, self.causal, False, scale=self.scale
+        )
+        result = tokens_first(out, self.batch_first).contiguous()
+        return result, q, k, v, out, log_sums, seed, offset
+
+    def backward(self, dout: Tensor, *kept: Tensor) -> tuple[Tensor, ...]:
+        dout = _sdpa.with_strides(heads_first(dout, self.batch_first), kept[3].stride())
+        length = dout.shape[2]
+        grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
+            dout, *kept, None, None, None, length, length, 0.0, self.causal, scale=self.scale
+        )
+        return tuple([tokens_first(grad, self.batch_first).contiguous() for grad in grads])
+
+
+def passes(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Passes:
+    length = q.shape[request.qkv_format.find("s")]
+    causal = bool(_sdpa.causal_flag(length, length, request))
+    return _Passes(request.qkv_format == "bshd", causal, request.scale, q.requires_grad)
 
 
 def _is_nvidia(device: torch.device) -> bool:

@@ -23,22 +23,31 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
+def heads_first(x: Tensor, batch_first: bool) -> Tensor:
+    """[b, s, heads, d] or [s, b, heads, d] as [b, heads, s, d]."""
+    return x.transpose(1, 2) if batch_first else x.permute(1, 2, 0, 3)
+
+
+def tokens_first(x: Tensor, batch_first: bool) -> Tensor:
+    """The inverse of `heads_first`."""
+    return x.transpose(1, 2) if batch_first else x.permute(2, 0, 1, 3)
+
+
 def run_dense(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     """Run `kernel` on operands in the request's format; the output has the heads flattened."""
     if request.qkv_format == "thd":
         return _run_packed(kernel, q, k, v, request)
     batch_first = request.qkv_format == "bshd"
-    order = (0, 2, 1, 3) if batch_first else (1, 2, 0, 3)
-    q = q.permute(order)
+    q = heads_first(q, batch_first)
     if request.keys.pages is None:
-        k, v = k.permute(order), v.permute(order)
+        k, v = heads_first(k, batch_first), heads_first(v, batch_first)
     else:
         k, v = _gathered(k, request.keys), _gathered(v, request.keys)
     hidden = Hidden(_padding(request.queries, q), _padding(request.keys, k), request.hidden)
     if hidden.queries is not None or hidden.keys is not None:
         q, k, v = _cleared(q, hidden.queries), _cleared(k, hidden.keys), _cleared(v, hidden.keys)
     out, max_logit = kernel(q, k, v, request, hidden)
-    return out.permute(order if batch_first else (2, 0, 1, 3)).flatten(2), max_logit
+    return tokens_first(out, batch_first).flatten(2), max_logit
 
 
 def _padding(side: Side, x: Tensor) -> Tensor | None:

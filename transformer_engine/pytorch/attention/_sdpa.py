@@ -5,6 +5,8 @@ Its cuDNN and flash kernels take grouped K and V as they are, and lay the output
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.backends import cuda
@@ -14,15 +16,16 @@ from torch.nn.functional import scaled_dot_product_attention
 from ...common._checks import switch
 from .._backend import report
 from .._tracing import assume_constant
-from ._dense import Result, run_dense, without_autocast
+from ._dense import Result, heads_first, run_dense, tokens_first, without_autocast
 from ._masks import Hidden, hidden_scores
 from ._operands import aligned
 from ._request import Request, why_not_fused
+from ._stage import Passes
 
-CUDNN = SDPBackend.CUDNN_ATTENTION.value
+CUDNN, _FLASH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.FLASH_ATTENTION.value
 _NAMES = {
     CUDNN: "sdpa-cudnn",
-    SDPBackend.FLASH_ATTENTION.value: "sdpa-flash",
+    _FLASH: "sdpa-flash",
     SDPBackend.EFFICIENT_ATTENTION.value: "sdpa-efficient",
     SDPBackend.MATH.value: "sdpa-math",
 }
@@ -129,10 +132,49 @@ def keep_strides(out: Tensor) -> None:
     """PyTorch caches cuDNN's backward graph under a key that lacks the gradient's strides."""
     if out.requires_grad:
         strides = out.stride()
-        out.register_hook(lambda grad: _with_strides(grad, strides))
+        out.register_hook(lambda grad: None if grad is None else with_strides(grad, strides))
 
 
-def _with_strides(grad: Tensor | None, strides: tuple[int, ...]) -> Tensor | None:
-    if grad is None or (grad.stride() == strides and grad.storage_offset() % 8 == 0):
-        return None
+def with_strides(grad: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if grad.stride() == strides and grad.storage_offset() % 8 == 0:
+        return grad
     return grad.new_empty_strided(grad.shape, strides).copy_(grad)
+
+
+@dataclass(frozen=True)
+class _CpuPasses:
+    """In float32, as in `run`."""
+
+    batch_first: bool
+    causal: bool
+    scale: float
+    keeps = 5
+
+    def widened(self, *tensors: Tensor) -> list[Tensor]:
+        return [aligned(heads_first(x.float(), self.batch_first)) for x in tensors]
+
+    def _result(self, x: Tensor, like: Tensor) -> Tensor:
+        return tokens_first(x, self.batch_first).to(like.dtype).contiguous()
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        report.note("attention", _NAMES[_FLASH])
+        out, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+            *self.widened(q, k, v), 0.0, self.causal, scale=self.scale
+        )
+        return self._result(out, q), q, k, v, out, log_sums
+
+    def backward(self, dout: Tensor, *kept: Tensor) -> tuple[Tensor, ...]:
+        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *self.widened(dout, *kept[:3]), *kept[3:], 0.0, self.causal, scale=self.scale
+        )
+        return tuple(self._result(grad, dout) for grad in grads)
+
+
+def passes(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Passes | None:
+    length = q.shape[request.qkv_format.find("s")]
+    if not q.is_cpu or (causal := causal_flag(length, length, request)) is None:
+        return None
+    own = _CpuPasses(request.qkv_format == "bshd", causal, request.scale)
+    q, k, v = own.widened(q, k, v)
+    choice = torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=q.shape != k.shape)
+    return own if choice == _FLASH else None

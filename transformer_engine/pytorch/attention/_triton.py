@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._backend import report
-from .._backend.flash.ops import FEW_QUERIES, why_absent
+from .._backend.flash.ops import FEW_QUERIES, Problem, flash_ops, why_absent
 from .._tracing import assume_constant
 from . import _fp8
 from ._dense import Result
 from ._request import Request, Side, wants_determinism
+from ._stage import Passes
 from ._step import may_be_replayed
-from ._triton_function import Call, FlashAttention
+from ._triton_function import Call, FlashAttention, gradients, row_shape
 
 _WIDEST_HEAD = 256
 _ENOUGH_PROGRAMS, _LEAST_PART = 128, 512
@@ -148,3 +150,32 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     call = Call(layout, longest, options_of(request), *flags)
     out, largest = FlashAttention.apply(call, q, *tensors)
     return out.flatten(-2).to(dtype), None if largest is None else largest.to(dtype)
+
+
+@dataclass(frozen=True)
+class _Passes:
+    call: Call
+    keeps = 5
+
+    def _problem(self, *operands: Tensor) -> Problem:
+        return self.call.problem(*operands, *(None,) * 9)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        report.note("attention", "triton")
+        problem, out = self._problem(q, k, v), q.new_empty(q.shape)
+        log_sums = q.new_empty(row_shape(problem, q.shape[2]), dtype=torch.float32)
+        flash_ops(q).forward(out, log_sums, *(None,) * 6, *problem)
+        return out, q, k, v, out, log_sums
+
+    def backward(self, dout: Tensor, *kept: Tensor) -> tuple[Any, ...]:
+        problem, call, needs = self._problem(*kept[:3]), self.call, (True,) * 3 + (False,) * 3
+        given = (dout, kept[3], kept[4], None, None)
+        return tuple(gradients(problem, call.longest, call.deterministic, needs, *given)[:3])
+
+
+def passes(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Passes | None:
+    if runnable(q, k, v)[0] is not q:
+        return None
+    longest = (_longest(q, request.queries, request.qkv_format),) * 2
+    flags = (True, False, wants_determinism(), False, 1)
+    return _Passes(Call(request.qkv_format, longest, options_of(request), *flags))

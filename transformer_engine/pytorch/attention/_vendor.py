@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,12 +18,14 @@ from .._backend.device import arch_of, compute_units
 from .._backend.dispatch import ops_on
 from .._tracing import assume_constant
 from ._dense import Result
-from ._operands import aligned
+from ._operands import aligned, is_aligned
 from ._packing import is_packed, is_square, pack, spans_of, why_not_by_offsets
 from ._request import Request, wants_determinism, why_not_fused, why_not_slopes
-from ._vendor_function import Call, VendorAttention
+from ._stage import Passes
+from ._vendor_function import Call, VendorAttention, attend, differentiate
 
 _DTYPES = {getattr(torch, name): short for name, short in rules.DTYPES.items()}
+_NO_EXTRAS = (None,) * 7
 
 
 def _why_absent(library: str, device: torch.device) -> str:
@@ -131,10 +134,17 @@ def _bias(bias: Tensor, problem: Problem) -> Tensor:
     return rows.expand(problem.sequences, problem.heads, problem.queries, -1)
 
 
+def _call(library: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Call:
+    problem = _problem(q, k, v, request)
+    libraries = rules.choose(library, problem, _has_forward_assembly(q.device))
+    assert not isinstance(libraries, str)
+    sequence_first = request.qkv_format == "sbhd" and not problem.packed
+    return Call(problem, *libraries, sequence_first, float(request.scale), float(request.dropout))
+
+
 def run(library: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
-    problem, layout = _problem(q, k, v, request), request.qkv_format
-    passes = rules.choose(library, problem, _has_forward_assembly(q.device))
-    assert not isinstance(passes, str)
+    call = _call(library, q, k, v, request)
+    problem, layout = call.problem, request.qkv_format
     if not torch.compiler.is_compiling():
         report.note("attention", library)
     bounds: list[Any] = [None] * 4
@@ -146,10 +156,29 @@ def run(library: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Resu
         slopes = request.slopes.float().expand(problem.sequences, problem.heads).contiguous()
     bias = None if request.bias is None else _bias(request.bias, problem)
     seed = torch.randint(1 << 62, (2,), device=q.device) if problem.dropout else None
-    sequence_first = layout == "sbhd" and not problem.packed
-    call = Call(problem, *passes, sequence_first, float(request.scale), float(request.dropout))
     operands = [_operand(x, problem, layout) for x in (q, k, v)]
     out = VendorAttention.apply(call, background, *operands, bias, slopes, *bounds, seed)
     if layout == "sbhd" and problem.packed:
         out = out[0].unflatten(0, (problem.sequences, problem.queries)).transpose(0, 1)
     return out[..., : v.shape[-1]].reshape(*q.shape[:-2], -1), None
+
+
+@dataclass(frozen=True)
+class _Passes:
+    library: str
+    call: Call
+    keeps = 5
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        report.note("attention", self.library)
+        out, lse = attend(self.call, None, q, k, v, *_NO_EXTRAS)
+        return out, q, k, v, out, lse
+
+    def backward(self, dout: Tensor, *kept: Tensor) -> tuple[Tensor, ...]:
+        return differentiate(self.call, dout, *kept, *_NO_EXTRAS)[:3]
+
+
+def passes(library: str, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Passes | None:
+    if q.shape[-1] % VECTOR or not all(map(is_aligned, (q, k, v))):
+        return None
+    return _Passes(library, _call(library, q, k, v, request))

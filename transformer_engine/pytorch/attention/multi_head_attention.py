@@ -13,6 +13,7 @@ from .._backend.device import autocast_dtype, resolve_device
 from .._checks import check_choice, check_size, check_tensor, divide
 from ..constants import CPLoadBalancingStrategy
 from ..module import LayerNormLinear, Linear
+from . import _joint
 from ._cached_call import CachedCall, Options, StepQueries, cross_request
 from ._context.context import Context
 from ._context.split import held
@@ -301,10 +302,15 @@ class MultiheadAttention(torch.nn.Module):
             "thd_attention_policies": thd_attention_policies,
             "thd_attention_policy_dispatch": thd_attention_policy_dispatch,
         }
-        cache = inference_params
+        cache, first = inference_params, is_first_microbatch
+        apart = cache is not None or encoder_output is not None or checkpoint_core_attention
+        if not (apart or torch.compiler.is_compiling()):
+            result = _joint.run(self, hidden_states, rotary_pos_emb, options, first)
+            if result is not None:
+                return result
         rotations = self._prepare(hidden_states, encoder_output, rotary_pos_emb, cache, options)
-        projected, normed = self._project(hidden_states, is_first_microbatch)
-        q, k, v = self._operands(projected, encoder_output, rotations, is_first_microbatch)
+        projected, normed = self._project(hidden_states, first)
+        q, k, v = self._operands(projected, encoder_output, rotations, first)
         context = self.core_attention(
             q,
             k,
@@ -314,7 +320,7 @@ class MultiheadAttention(torch.nn.Module):
             inference_params=cache if encoder_output is None else None,
             **options,
         )
-        out = self.proj(context, is_first_microbatch=is_first_microbatch)
+        out = self.proj(context, is_first_microbatch=first)
         if normed is None:
             return out
         return (*out, normed) if self.return_bias else (out, normed)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as torch_module
 
 from .._backend import ops_for
 from .._backend.device import compute_dtype
@@ -17,10 +18,30 @@ from .._core.function import Call, apply_eagerly
 from .._core.operand import Operand
 from .._core.plan import Chain, Mode
 from .._core.postponed import Backlog, Postponed
+from .._core.stage import Setting
 from .._scaling import custom, extra_state, region
 from .._scaling.scaler import Scaler
 from .._scaling.state import ScalingState
 from ..tensor._edges import Edges
+
+
+def is_watched(*modules: torch.nn.Module) -> bool:
+    """Whether something would miss a call of one of them, were it fused away."""
+    for module in modules:
+        if (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or "forward" in module.__dict__
+        ):
+            return True
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
 
 
 class StatelessModule(torch.nn.Module):
@@ -208,11 +229,18 @@ class GemmModule(ChainModule):
         if self.fuse_wgrad_accumulation:
             call.main_grads = MainGrads.of(plan.gemms, tensors, accumulate=first is not True)
         if first is not None:
-            key = (frame.policy, plan.setting.dtype, x.device, torch.is_inference_mode_enabled())
-            if first or (caches and self._cached_weights[0] != key):
-                self.__dict__["_cached_weights"] = (key, [])
-            if caches:
-                call.weight_cache = self._cached_weights[1]
+            call.weight_cache = self._weight_cache(plan.setting, first)
         if edges is not None and frame.enabled:
             return edges.around(call, tensors)
         return apply_eagerly(call, *tensors)
+
+    def _weight_cache(self, setting: Setting, first: bool) -> list[Operand] | None:
+        """The FP8 weights for a call to use, or an empty list for it to fill."""
+        key = (setting.policy, setting.dtype, setting.device, torch.is_inference_mode_enabled())
+        if first or (setting.caches_weights and self._cached_weights[0] != key):
+            self.__dict__["_cached_weights"] = (key, [])
+        return self._cached_weights[1] if setting.caches_weights else None
+
+    def _named(self, names: Sequence[str]) -> list[Any]:
+        own = self._parameters  # quicker than the attributes, where they are there
+        return [own[name] if name in own else getattr(self, name) for name in names]

@@ -99,16 +99,20 @@ class Projection(ParallelModule):
             return getattr(self, names[0]) if own is None else own
         return concatenated([getattr(self, name) for name in names])
 
+    def _weight_and_bias(self) -> tuple[Tensor, Tensor | None]:
+        """The bias is None unless this module adds it."""
+        adds_bias = self.use_bias and not self.return_bias
+        return self._joined(self.weight_names), self._joined(self.bias_names) if adds_bias else None
+
     def _project(
         self, inp: Any, norm: tuple[Any, ...], first: bool | None, fp8_output: bool, fp8_grad: bool
     ) -> Any:
         x = self._checked_input(inp, self.parallel_mode is not None, self.parallel_mode == "row")
-        weight = self._joined(self.weight_names)
-        bias = self._joined(self.bias_names) if self.use_bias or self.return_bias else None
-        biases = (None, bias) if self._late_bias else (None if self.return_bias else bias,)
+        weight, bias = self._weight_and_bias()
+        biases = (None, bias) if self._late_bias else (bias,)
         edges = Edges(fp8_output, fp8_grad) if fp8_output or fp8_grad else None
         result = self._run(self._chain, (x, *norm, weight, *biases), first, edges)
-        return with_bias(result, bias) if self.return_bias else result
+        return with_bias(result, self._joined(self.bias_names)) if self.return_bias else result
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -102,10 +102,6 @@ class GroupedLinear(ParallelModule):
     def _roles(self) -> tuple[str, tuple[str, ...]]:
         return "grouped_linear", (self.name or "",) * self.num_gemms
 
-    def _named(self, names: list[str]) -> list[Any]:
-        own = self._parameters  # quicker than the attributes, where they are there
-        return [own[name] if name in own else getattr(self, name) for name in names]
-
     def forward(
         self,
         inp: Tensor,
@@ -127,7 +123,7 @@ class GroupedLinear(ParallelModule):
             return eager(self, inp, m_splits, is_first_microbatch, out, dgrad_out)
         x = prepared_input("inp", inp)
         check_tensor("inp", x)
-        sizes = on_device("m_splits", m_splits, self.num_gemms, math.prod(x.shape[:-1]), x.device)
+        sizes = on_device("m_splits", m_splits, self.num_gemms, math.prod(x.shape[:-1]), x)
         out = _checked_buffer("out", out, x, self.out_features)
         dgrad_out = _checked_buffer("dgrad_out", dgrad_out, x, self.in_features)
         biases = self._named(self.bias_names) if self.use_bias and not self.return_bias else ()

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as torch_module
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from .._backend.device import Device
@@ -18,8 +17,12 @@ from .._core.dense import Dense
 from .._core.overlap import Overlap
 from .._core.plan import chain_of
 from .._core.plumbing import Bias
+from ._base import is_watched
 from ._parallel import FusedNorm, ParallelModule, with_bias
 from ._parameters import Initializer, bias_spec, weight_spec
+
+_WEIGHTS = ("layer_norm_weight", "layer_norm_bias", "fc1_weight", "fc2_weight")
+_BIASES = ("fc1_bias", "fc2_bias")
 
 
 class LayerNormMLP(ParallelModule, FusedNorm):
@@ -128,6 +131,12 @@ class LayerNormMLP(ParallelModule, FusedNorm):
         self._chain = chain_of(self.hidden_size, *stages)
         block = (self._norm(opens_skip=True), fc1, activation, replace(fc2, adds_skip=True))
         self._block_chain = chain_of(self.hidden_size, *block)
+        self._biased_block_chain = chain_of(self.hidden_size, Bias(""), *block)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_biased_block_chain" not in state:  # a whole pickle may lack it
+            self._build_chains()
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """[..., hidden_size] to the same; then `fc2_bias` and the norm's result, if returned."""
@@ -153,25 +162,23 @@ class LayerNormMLP(ParallelModule, FusedNorm):
 
     def _can_fuse_residual(self) -> bool:
         """Whether `_residual_block` may stand in for a call, with nobody left to notice."""
-        watched = (
-            self._forward_hooks
-            or self._forward_pre_hooks
-            or self._backward_hooks
-            or self._backward_pre_hooks
-            or torch_module._global_forward_hooks
-            or torch_module._global_forward_pre_hooks
-            or torch_module._global_backward_hooks
-            or "forward" in self.__dict__
-        )
         parallel = self.set_parallel_mode and self.tp_size > 1
-        return not (watched or parallel or self.return_layernorm_output or self.checkpoint)
+        return not (is_watched(self) or parallel or self.return_layernorm_output or self.checkpoint)
 
-    def _residual_block(self, branch: Tensor, residual: Tensor, first: bool | None) -> Tensor:
-        """`h + mlp(h)` for `h = branch + residual`. The norm and the last GEMM do the adding."""
-        fc1_bias, fc2_bias = (self.fc1_bias, self.fc2_bias) if self.use_bias else (None, None)
-        norm = (self.layer_norm_weight, self.layer_norm_bias, residual)
-        tensors = (branch, *norm, self.fc1_weight, fc1_bias, self.fc2_weight, fc2_bias)
-        return self._run(self._block_chain, tensors, first)
+    def _residual_block(
+        self, branch: Tensor, residual: Tensor, first: bool | None, bias: Tensor | None = None
+    ) -> Tensor:
+        """`h + mlp(h)` for `h = branch + bias + residual`. The chain does the adding."""
+        own = self._block_tensors()
+        rest = (*own[:2], residual, *own[2:])
+        if bias is None:
+            return self._run(self._block_chain, (branch, *rest), first)
+        return self._run(self._biased_block_chain, (branch, bias, *rest), first)
+
+    def _block_tensors(self) -> list[Any]:
+        gamma, beta, fc1, fc2 = self._named(_WEIGHTS)
+        fc1_bias, fc2_bias = self._named(_BIASES) if self.use_bias else (None, None)
+        return [gamma, beta, fc1, fc1_bias, fc2, fc2_bias]
 
     def extra_repr(self) -> str:
         sizes = f"{self.hidden_size}, {self.size_per_partition}"

@@ -13,8 +13,9 @@ from .._backend import library
 from .._core.function import Call, ChainFunction
 from .._core.plan import Mode
 from .._scaling import in_graph, region
+from .._scaling.joint import joined_tracker
 from . import _pipeline
-from ._joining import joined, joined_tracker
+from ._joining import joined
 
 
 @torch.compiler.allow_in_graph

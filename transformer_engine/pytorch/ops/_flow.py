@@ -20,8 +20,8 @@ from .._core.dense import MainGrads
 from .._core.function import Call, apply_eagerly
 from .._core.plan import Chain, Mode
 from .._core.postponed import Postponed
-from .._scaling import custom, region
-from ._joining import by_gemm, joined, joined_tracker
+from .._scaling import custom, joint, region
+from ._joining import by_gemm, joined
 
 Shape = tuple[int, ...]
 
@@ -151,15 +151,7 @@ def _run_under(
 ) -> Tensor:
     x, mode = tensors[0], Mode(frame.policy, frame.enabled, False, dtype, True)
     plan = joined(x.shape[-1], pieces).plan(mode, tensors, linears)
-    if firsts:
-        trackers = [op._scaler.repeat(frame, x.device, first) for op, first in zip(linears, firsts)]
-    else:
-        trackers = [op._scaler.first_pass(frame, x, op.training) for op in linears]
-        for op in linears:
-            op._scaler.enabled, op._scaler.calibrating = frame.enabled, frame.calibrating
-        if frame.group is not None and (plan.backward_steps or region.in_function_forward()):
-            frame.region.differentiated.add(frame.group)
-    call = Call(plan, ops_for(x), joined_tracker(trackers))
+    call = Call(plan, ops_for(x), joint.begin(linears, frame, firsts, plan, x))
     if linears:
         _route_weight_gradients(call, linears[0], tensors)
     return apply_eagerly(call, *tensors)

@@ -1,17 +1,12 @@
-"""One chain from the stages of several operations, each GEMM with scales of its own."""
+"""One chain from the stages of several operations."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-from torch import Tensor
 
 from .._core.dense import Dense
-from .._core.function import Slots, Tracker
 from .._core.plan import BY_KEY, Chain, chain_of
 from .._core.stage import Stage
 from ._activation_stages import Scaled
@@ -46,35 +41,3 @@ def by_gemm(pieces: tuple[str, ...]) -> list[tuple[tuple[str, ...], slice]]:
     starts = list(itertools.accumulate(counts, initial=1))
     cuts = itertools.pairwise([0, *gemms[:-1], len(pieces)])
     return [(pieces[first:end], slice(starts[first], starts[end])) for first, end in cuts]
-
-
-class _Trackers:
-    """Lays the slots of each GEMM's tracker end to end, as a module with them all has them."""
-
-    def __init__(self, trackers: Sequence[Tracker]) -> None:
-        self._trackers = trackers
-
-    def forward_slots(self, x: Tensor) -> Slots:
-        return _end_to_end([tracker.forward_slots(x) for tracker in self._trackers])
-
-    def after_forward(self, y: Tensor) -> None:
-        for tracker in self._trackers:
-            tracker.after_forward(y)
-
-    def backward_slots(self, dy: Tensor) -> Slots:
-        return _end_to_end([tracker.backward_slots(dy) for tracker in self._trackers])
-
-    def after_backward(self, grads: Sequence[Any]) -> None:
-        for tracker in self._trackers:
-            tracker.after_backward(grads)
-
-
-def _end_to_end(parts: list[Slots]) -> Slots:
-    return [s for scales, _ in parts for s in scales], [a for _, amaxes in parts for a in amaxes]
-
-
-def joined_tracker(trackers: Sequence[Any]) -> Tracker | None:
-    """Unless scaling is delayed, all of them are None."""
-    if len(trackers) > 1 and trackers[0] is not None:
-        return _Trackers(trackers)
-    return trackers[0] if trackers else None

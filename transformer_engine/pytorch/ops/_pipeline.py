@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as torch_module
 
+from ..module._base import is_watched
 from . import _channels, fuser
 from ._custom import run_span
 from ._flow import Flow
@@ -17,22 +17,6 @@ from ._flow import Flow
 Options = dict[str, Any]
 # A module, its keyword arguments, and whether it is a basic operation that may be fused.
 Item = tuple[Any, Options, bool]
-
-
-def _is_watched(op: Any) -> bool:
-    """Whether something would miss the call of `op`, were it fused away."""
-    return bool(
-        op._has_own_forward
-        or op._forward_hooks
-        or op._forward_pre_hooks
-        or op._backward_hooks
-        or op._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-        or "forward" in op.__dict__
-    )
 
 
 def _is_operation(module: Any) -> bool:
@@ -47,7 +31,7 @@ def items_of(
     items: list[Item] = []
     for index, module in enumerate(modules):
         own = options[index] if options else {}
-        if not _is_operation(module) or _is_watched(module):
+        if not _is_operation(module) or module._has_own_forward or is_watched(module):
             items.append((module, own, False))
             continue
         opened.append(module)
