@@ -54,14 +54,14 @@ def work_of(step):
 @pytest.mark.parametrize(
     ("name", "mode", "launches", "most_calls"),
     [
-        ("linear", "plain", 4, 44),
-        ("linear", "delayed", 7, 66),
-        ("llama", "plain", 20, 125),
-        ("llama", "delayed", 26, 177),
-        ("llama", "current", 24, 134),
-        ("llama", "block", 24, 134),
-        ("llama apart", "plain", 20, 250),
-        ("llama apart", "delayed", 28, 288),
+        ("linear", "plain", 4, 45),
+        ("linear", "delayed", 7, 67),
+        ("llama", "plain", 20, 124),
+        ("llama", "delayed", 26, 176),
+        ("llama", "current", 24, 133),
+        ("llama", "block", 24, 133),
+        ("llama apart", "plain", 20, 257),
+        ("llama apart", "delayed", 28, 295),
     ],
 )
 def test_a_step_makes_few_launches_and_calls(name, mode, launches, most_calls):

@@ -17,6 +17,7 @@ from triton_attention import DEVICE, only_triton
 import transformer_engine.pytorch as te
 from transformer_engine.common import _attention_backends, recipe
 from transformer_engine.common._environment import environment
+from transformer_engine.pytorch._core import function
 
 LLAMA = {"bias": False, "normalization": "RMSNorm", "activation": "swiglu", "num_gqa_groups": 1}
 KINDS = {
@@ -145,25 +146,83 @@ def test_recomputations_of_calls_that_were_joined_and_calls_that_were_not(device
     both_ways(lambda: new_layer(device), call, None)
 
 
+@pytest.mark.parametrize("recomputed", [False, True])
 @pytest.mark.parametrize("mode", ["plain", "delayed", "block"])
-def test_microbatches_with_cached_weights_and_main_grads(device, mode):
+def test_microbatches_with_cached_weights(device, mode, recomputed):
     runs = []
     for prepare in (lambda layer: layer, called_apart):
-        layer = prepare(new_layer(device, fuse_qkv_params=True, fuse_wgrad_accumulation=True))
-        weights, trace = [p for p in layer.parameters() if p.ndim == 2], []
-        for weight in weights:
-            weight.main_grad = torch.ones_like(weight, dtype=torch.float32)
+        layer, trace = prepare(new_layer(device)), []
+        call = functools.partial(checkpoint, layer, use_reentrant=False) if recomputed else layer
         for step in range(8):
             x = batch(step, device, torch.bfloat16)
             with under(mode):
-                y = layer(x, is_first_microbatch=step % 4 == 0)
-                trace += layer.layernorm_mlp(x, is_first_microbatch=False)
-            y.float().square().sum().backward()
-            trace += [y, x.grad, *(weight.main_grad.clone() for weight in weights)]
-            for weight in weights:  # which a cached weight does not follow
-                weight.data *= 0.9
+                if step == 0:  # which leaves one part with weights, and the others with none
+                    trace += layer.layernorm_mlp(x, is_first_microbatch=True)
+                    layer.layernorm_mlp.fc1_weight.data *= 2
+                y = call(x, is_first_microbatch=step in (2, 5))
+            trace += [y, *torch.autograd.grad(y, [x, *layer.parameters()], y.detach())]
+            for p in layer.parameters():  # which a cached weight does not follow
+                p.data *= 0.9
         runs.append(trace)
     assert_same_run(*runs)
+
+
+def test_a_backward_pass_for_the_mlp_leaves_the_other_main_grads(device):
+    layer = new_layer(device, fuse_qkv_params=True, fuse_wgrad_accumulation=True)
+    for p in layer.parameters():
+        p.main_grad = torch.zeros_like(p)
+    y = layer(batch(0, device, torch.bfloat16))
+    y.backward(y.detach(), inputs=list(layer.layernorm_mlp.parameters()))
+    assert layer.layernorm_mlp.fc1_weight.main_grad.any()
+    assert not any(p.main_grad.any() for p in layer.self_attention.parameters())
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_with_hooks_in_one_pass_alone(device, watched):
+    layer, x = new_layer(device), batch(0, device, torch.bfloat16)
+    want = torch.autograd.grad(layer(x).sum(), x)
+
+    def hooks(when):
+        register = torch.nn.modules.module.register_module_forward_hook
+        return register(lambda *_: None) if when == watched else contextlib.nullcontext()
+
+    with hooks("forward"):
+        y = checkpoint(layer, x, use_reentrant=False)
+    with hooks("backward"):
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x), want, rtol=0.02, atol=0.05)
+
+
+def test_a_checkpoint_whose_backward_pass_runs_inside_compiled_code(device):
+    layer, x = new_layer(device, torch.float32), batch(0, device)
+    want = torch.autograd.grad(layer(x).sum(), x)
+
+    def step():
+        te.checkpoint(layer, x, use_reentrant=False).sum().backward()
+
+    torch.compiler.reset()
+    torch.compile(step, backend="eager")()
+    assert_same_run([x.grad], want)
+
+
+@pytest.mark.parametrize("part", ["", "layernorm_mlp"])
+def test_a_gradient_penalty_raises(device, part):
+    layer, x = new_layer(device, torch.float32), batch(0, device)
+    y = layer.get_submodule(part)(x)[0]
+    (grad,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="twice"):
+        (y.sum() + grad.square().sum()).backward()
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+def test_both_passes_are_replayed(device, rotated, monkeypatch):
+    layer, angles = new_layer(device), table(device) if rotated else None
+    for step in range(4):
+        if step == 3:
+            monkeypatch.setattr(function, "_forward_pass", None)
+            monkeypatch.setattr(function, "_backward_pass", None)
+        x = batch(step, device, torch.bfloat16)
+        layer(x, rotary_pos_emb=angles).sum().backward()
+    assert x.grad.any()
 
 
 @pytest.mark.parametrize("trained", ["layernorm_mlp", "proj", "layernorm_qkv.layer_norm"])
@@ -193,6 +252,7 @@ CHANGES = {
     "self_attention.core_attention.softmax_scale": 2.0,
     "self_attention.core_attention.softmax_type": "off-by-one",
     "self_attention.core_attention.attention_dropout": 0.5,
+    "self_attention.core_attention.softmax_offset": torch.ones(2),
     "layernorm_mlp.activation": "relu",
 }
 
@@ -202,7 +262,8 @@ def test_an_attribute_that_changes_after_a_call(device, path):
     layer, x, angles = new_layer(device), batch(0, device, torch.bfloat16), table(device)
     before = [layer(x, rotary_pos_emb=angles) for _ in range(3)][-1]
     owner, _, name = path.rpartition(".")
-    setattr(layer.get_submodule(owner), name, CHANGES[path])
+    value = CHANGES[path]
+    setattr(layer.get_submodule(owner), name, value.to(device) if torch.is_tensor(value) else value)
     results = []
     for each in (layer, called_apart(copy.deepcopy(layer))):
         torch.manual_seed(2)
@@ -272,14 +333,32 @@ def test_a_bad_call_after_good_ones_raises_and_changes_no_scale(options, message
     "part",
     ["", ".layernorm_qkv", ".core_attention", ".proj"],
 )
-def test_a_part_with_a_hook_or_a_forward_of_its_own_is_called(part):
+def test_a_part_with_a_hook_or_another_forward_is_called(part):
     layer, x, calls = new_layer("cpu"), batch(0, "cpu", torch.bfloat16), []
     module, want = layer.get_submodule(f"self_attention{part}"), layer(x)
     with module.register_forward_pre_hook(lambda *_: calls.append("hook")):
         assert torch.equal(layer(x), want)
-    forward = module.forward
-    module.forward = lambda *a, **k: calls.append("forward") or forward(*a, **k)
-    assert torch.equal(layer(x), want) and calls == ["hook", "forward"]
+    for owner, name in (
+        (type(module), "forward"),
+        (module, "forward"),
+        (module, "_compiled_call_impl"),
+    ):
+        usual = owner.forward
+
+        def spy(*arguments, usual=usual, name=name, **options):
+            calls.append(name)
+            return usual(*arguments, **options)
+
+        with mock.patch.object(owner, name, spy):
+            assert torch.equal(layer(x), want)
+    assert calls == ["hook", "forward", "forward", "_compiled_call_impl"]
+
+
+def test_a_hook_may_return_a_bias_of_another_shape():
+    layer, x = new_layer("cpu"), batch(0, "cpu", torch.bfloat16)
+    want = layer(x)
+    layer.self_attention.register_forward_hook(lambda _, __, out: (out[0], out[1][None, None]))
+    assert torch.equal(layer(x), want)
 
 
 def test_a_layer_that_has_run_can_be_pickled(device):

@@ -79,6 +79,14 @@ def test_a_launch_that_has_a_tensor_of_its_own_is_always_planned(kernel):
     assert not kernel.replays
 
 
+def test_an_interpreted_launch_is_always_planned(kernel):
+    started, operands = [], (torch.ones(4), [torch.ones(2)], 0.5)
+    plan = planner(kernel)
+    for _ in range(4):
+        triton_replay.run(plan, operands, CPU, lambda launch, device: started.append(launch))
+    assert len(started) == 4
+
+
 def test_operands_that_were_one_tensor_and_are_two(kernel):
     plan, x, y = planner(kernel), torch.ones(4), torch.ones(4)
     for other in (x, x, x, y, y, y):

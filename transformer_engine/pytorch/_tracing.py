@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,6 +13,14 @@ def assume_constant(*functions: Callable[..., object]) -> None:
     """What `torch.compiler.assume_constant_result` does."""
     for function in functions:
         vars(function)["_dynamo_marked_constant"] = True
+
+
+def never_compile(*functions: Callable[..., object]) -> None:
+    """Dynamo starts no graph at these functions or below them. It still traces into them."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
 
 
 def under_compiled_autograd() -> bool:

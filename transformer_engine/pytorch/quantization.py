@@ -16,7 +16,7 @@ from ._scaling import exchange, region
 from ._scaling.custom import DelayedScalingRequest as DelayedScalingRequest
 from ._scaling.custom import QuantizerRequest as QuantizerRequest
 from ._scaling.custom import QuantizerRole as QuantizerRole
-from ._tracing import assume_constant
+from ._tracing import assume_constant, never_compile
 from .tensor import _model_init
 
 _DEFAULT_RECIPE = DelayedScaling(backward_override=None)
@@ -115,10 +115,7 @@ class autocast(ContextDecorator):
 
 
 # After a graph break these two run on their own, and the compiler must not make graphs of them.
-_frames: Any = torch._C._dynamo.eval_frame
-for _method in (autocast.__enter__, autocast.__exit__):
-    _skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
-    _frames.set_code_exec_strategy(_method.__code__, _skip)
+never_compile(autocast.__enter__, autocast.__exit__)
 
 
 def fp8_autocast(

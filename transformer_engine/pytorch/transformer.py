@@ -329,8 +329,8 @@ class TransformerLayer(torch.nn.Module):
         x = (
             hidden_states if hidden_states.dtype == dtype else hidden_states.to(dtype)
         ).contiguous()
-        bare = cross is inference_params is attention_mask is cu_seqlens_q is None
-        if bare and not (checkpoint_core_attention or torch.compiler.is_compiling()):
+        apart = cross is not None or inference_params is not None or checkpoint_core_attention
+        if not (apart or torch.compiler.is_compiling()):
             y = self._as_one_chain(x, rotary_pos_emb, own, is_first_microbatch)
             if y is not None:
                 return y
@@ -351,7 +351,7 @@ class TransformerLayer(torch.nn.Module):
         attention, mlp = self._modules["self_attention"], self._modules["layernorm_mlp"]
         if self.parallel_attention_mlp or self.output_layernorm or not self._fuses_residual(mlp):
             return None
-        if type(attention) is not MultiheadAttention or is_watched(attention):
+        if type(attention) is not MultiheadAttention:
             return None
         y: Tensor | None = _joint.run(attention, x, table, options, first, mlp)
         return y
@@ -365,8 +365,11 @@ class TransformerLayer(torch.nn.Module):
         self, branch: tuple[Any, ...], x: Tensor, drop_path: float, first: bool | None
     ) -> Tensor:
         mlp = self.layernorm_mlp
-        if self._fuses_residual(mlp):
-            return mlp._residual_block(branch[0], x, first, _bias_of(branch))
+        if self._fuses_residual(mlp) and not is_watched(mlp):
+            out, bias = branch[0], _bias_of(branch)
+            if bias is not None and bias.shape != out.shape[-1:]:  # a hook may return any
+                out, bias = out + bias, None
+            return mlp._residual_block(out, x, first, bias)
         x = self._join(branch, x, drop_path)
         return self._join(mlp(x, is_first_microbatch=first), x, self.drop_path_rate)
 

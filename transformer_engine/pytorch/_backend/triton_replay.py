@@ -23,7 +23,7 @@ Plan = Callable[..., Iterable[Launch]]  # from the architecture and the operands
 Fill = Callable[[list[int]], Any]  # from the operands' addresses to an argument
 
 _MOST_KINDS = 1024
-_ONCE, _NEVER = "it has come once", "its launches use tensors of their own"
+_ONCE, _NEVER = "it has come once", "it has to be planned each time"
 _VALUES = {type(None), bool, int, float, str, Fp8, Scaling}
 _SMALL_STORAGE = (1 << 31) - 1 if torch.version.hip else None  # AMD's kernels differ above this
 
@@ -79,10 +79,12 @@ def _describe(operands: Sequence[Any], kind: list[Any], places: dict[int, int]) 
 def _replay_of(started: list[tuple[Launch, Any]], places: dict[int, int]) -> Any:
     replay = []
     for launch, compiled in started:
+        if compiled is None:  # Triton is interpreting
+            return _NEVER
         constants = [None] * (len(launch.kernel.arg_names) - len(launch.arguments))
         try:
             fill = _fill_for([*launch.arguments, *constants], places)
-        except KeyError:
+        except KeyError:  # the plan made a tensor of its own
             return _NEVER
         replay.append((compiled[launch.programs, 1, 1], fill))
     return replay

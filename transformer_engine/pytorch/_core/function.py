@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._backend.memory import PLAIN_TYPES, Empty, allocator
+from .._tracing import never_compile
 from .dense import Dense, MainGrads
 from .grouped import GroupedDense
 from .matmul import _allows_tf32
@@ -160,7 +161,15 @@ def _backward(ctx: Any, grad: Any, *extras: Any) -> tuple[Tensor | None, ...]:
     return None, *result
 
 
-_backward_once = once_differentiable(_backward)
+def _backward_once(ctx: Any, *grads: Any) -> Any:
+    """The wrapper acts only if it sees a tensor that needs a gradient, but ours depend on the saved
+    tensors too."""
+    wrapped = once_differentiable(lambda ctx, _: _backward(ctx, *grads))
+    return wrapped(ctx, torch.empty(0, device="cpu", requires_grad=True))
+
+
+# Dynamo would read the saved tensors as it traces, and a checkpoint would recompute them there.
+never_compile(ChainFunction.backward)
 
 _apply_in_c = super(torch.autograd.Function, ChainFunction).apply
 

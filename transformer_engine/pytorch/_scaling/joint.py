@@ -1,4 +1,4 @@
-"""Scaling for a chain that has the GEMMs of several modules, each with scales of its own."""
+"""Scaling for a chain with the GEMMs of one module or of several, each with scales of its own."""
 
 from __future__ import annotations
 
@@ -55,8 +55,8 @@ def begin(
     trackers = []
     for module in modules:
         scaler = module._scaler
-        trackers.append(scaler.first_pass(frame, x, module.training))
+        trackers.append(scaler.first_pass(frame, x, module.training, False, len(modules)))
         scaler.enabled, scaler.calibrating = frame.enabled, frame.calibrating
     if frame.group is not None and (plan.backward_steps or in_function_forward()):
         frame.region.differentiated.add(frame.group)
-    return joined_tracker(trackers)
+    return trackers[0] if len(trackers) == 1 else joined_tracker(trackers)

@@ -36,6 +36,7 @@ class Pass(NamedTuple):
 
     frame: Frame
     scales: Any  # a copy of the delayed forward scales, by slot
+    modules: int = 1  # that ran in its chain
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -95,17 +96,17 @@ class CallLog:
             self.record(frame, None, False)
         return frame
 
-    def record(self, frame: Frame, scale: Any, in_graph: bool) -> None:
+    def record(self, frame: Frame, scale: Any, in_graph: bool, modules: int = 1) -> None:
         """`in_graph`: the call is part of a compiled function that has a backward pass."""
         self._nested.clear()
         calls = self._passes[-1] if self._passes else []
         if calls and len(calls) < _MOST_CALLS and _alike(calls[-1].setting.frame, frame):
-            return calls.append(_this_call(calls[-1].setting, in_graph))
+            return calls.append(_this_call(calls[-1].setting._replace(modules=modules), in_graph))
         alive = ([c for c in calls if c.segment is None or c.segment()] for calls in self._passes)
         self._passes = [calls for calls in alive if calls]
         if len(self._passes) == _MOST_PASSES:
             self._lost = self._passes.pop(0)[-1].number
-        setting = Pass(frame, None if scale is None else scale.clone().split(1))
+        setting = Pass(frame, None if scale is None else scale.clone().split(1), modules)
         return self._passes.append([_this_call(setting, in_graph)])
 
     def find(self, in_graph: bool = False, peek: bool = False) -> Pass | None:

@@ -78,9 +78,14 @@ class Scaler:
         return state
 
     def first_pass(
-        self, frame: Frame, x: torch.Tensor, training: bool, graph_has_backward: bool = False
+        self,
+        frame: Frame,
+        x: torch.Tensor,
+        training: bool,
+        graph_has_backward: bool = False,
+        modules: int = 1,
     ) -> StateTracker | None:
-        """Begin a call. The result is None unless scaling is delayed."""
+        """Begin a call, in a chain of so many `modules`. None unless scaling is delayed."""
         # Reentrant checkpointing only looks like an evaluation.
         trains = (
             torch.is_grad_enabled()
@@ -90,7 +95,7 @@ class Scaler:
         )
         state = self.state_for(frame.policy, frame.group, x.device, trains)
         if replay.may_be_repeated():
-            self.log.record(frame, state and state.forward.scale, graph_has_backward)
+            self.log.record(frame, state and state.forward.scale, graph_has_backward, modules)
         if state is None:
             return None
         frame.region.trains |= trains

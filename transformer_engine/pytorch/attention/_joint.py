@@ -1,8 +1,7 @@
 """Self-attention with its projections, and a layer's MLP too, as one chain.
 
-That is one autograd node and one tape each way, which halves the host's work in a small layer.
-Whether a call is joined follows from the call and the modules alone, so a recomputation saves the
-tensors that its first pass did.
+That is one autograd node and one tape each way, which saves a third of the host's time.
+Joined and apart, a call saves different tensors, so a recomputation does as its first pass did.
 """
 
 from __future__ import annotations
@@ -23,23 +22,27 @@ from .._backend import ops_for
 from .._backend.device import compute_dtype
 from .._backend.memory import PLAIN_TYPES
 from .._checks import check_tensor
-from .._core.dense import Dense, MainGrads
+from .._core.dense import Dense
 from .._core.function import Call, apply_eagerly
 from .._core.norm import Norm
 from .._core.plan import Chain, Mode, chain_of
 from .._scaling import joint, region
-from ..module import LayerNormLinear, Linear
+from ..module import LayerNormLinear, LayerNormMLP, Linear
 from ..module._base import is_watched
 from ..module._parallel import with_bias
 from . import _backends
 from ._cached_call import Options
 from ._request import make_request
 from ._rotation import Packing
-from ._stage import Attend, Passes
+from ._stage import Passes, SelfAttention
 from .dot_product_attention import DotProductAttention
 
 _NORM = ("layer_norm_weight", "layer_norm_bias")
 _VALUES = {type(None), bool, int, float, str, tuple, Packing}
+
+OWN_FORWARDS: set[Any] = {
+    kind.forward for kind in (Linear, LayerNormLinear, LayerNormMLP, DotProductAttention)
+}
 
 # The attributes that `_choose` depends on.
 _BAND = ("attn_mask_type", "window_size", "bottom_right_diagonal", "softcap")
@@ -65,14 +68,18 @@ def run(
     check_tensor("hidden_states", x)
     qkv, proj, frame = linears[0], linears[1], region.local.thread.frame
     recomputing = region.in_backward()
-    if recomputing and not frame.recomputes and (earlier := qkv._scaler.log.find(peek=True)):
-        frame = earlier.frame
+    if earlier := recomputing and qkv._scaler.log.find(peek=True):
+        if earlier.modules != len(linears):
+            return None
+        frame = frame if frame.recomputes else earlier.frame
+    elif _must_call(attention._modules["core_attention"], *linears, *([attention] if mlp else ())):
+        return None
     if frame.policy is not None and (frame.policy.fp8_attention or not frame.policy.is_uniform):
         return None
     layout = (attention._packing, attention.qkv_format == "bshd", attention.rotary_pos_interleaved)
     late_bias = mlp is not None and proj.use_bias and proj.return_bias
     block = mlp._biased_block_chain if late_bias else mlp and mlp._block_chain
-    if (chain := _joined(qkv._chain, layout, proj._chain, block)) is None:
+    if (chain := _chain_for(qkv._chain, layout, proj._chain, block)) is None:
         return None
 
     norm = qkv._named(_NORM) if attention.input_layernorm else []
@@ -90,20 +97,21 @@ def run(
         tensors += mlp._block_tensors()
 
     mode = Mode(frame.policy, frame.enabled, frame.enabled and first is not None, dtype, mixed)
-    plan = chain.plan(mode, tensors, linears if mlp is None else (*linears, mlp))
+    plan = chain.plan(mode, tensors, (qkv, proj, mlp, mlp) if mlp else linears)  # by GEMM
+    caches = [] if first is None else [m._weight_cache(plan.setting, first) for m in linears]
+    if mode.caches_weights and any(caches) and not all(caches) and not earlier:
+        return None
     firsts = [module._scaler.log.find() for module in linears] if recomputing else ()
     call = Call(plan, ops_for(x), joint.begin(linears, frame, firsts, plan, x), passes=passes)
-    if qkv.fuse_wgrad_accumulation:
-        call.main_grads = MainGrads.of(plan.gemms, tensors, accumulate=first is not True)
-    if first is None:
-        y = apply_eagerly(call, *tensors)
+    if mode.caches_weights:
+        y = _with_cached_weights(call, tensors, linears, caches)
     else:
-        y = _with_cached_weights(call, tensors, linears, first)
+        y = apply_eagerly(call, *tensors)
     return with_bias(y, proj._joined(proj.bias_names)) if mlp is None and proj.return_bias else y
 
 
 def _linears(attention: Any, mlp: Any) -> Sequence[Any]:
-    """The modules with GEMMs, unless a part has to be called, or does what no stage can."""
+    """The modules with GEMMs, unless a part does what no stage can."""
     if attention.attention_type != "self" or attention.tp_size > 1 or attention.q_norm is not None:
         return ()
     parts, normed = attention._modules, attention.input_layernorm
@@ -112,20 +120,27 @@ def _linears(attention: Any, mlp: Any) -> Sequence[Any]:
     kinds = (LayerNormLinear if normed else Linear, DotProductAttention, Linear)
     if (type(qkv), type(core), type(proj)) != kinds or (core.training and core.attention_dropout):
         return ()
-    if core._context is not None or is_watched(qkv, core, proj):
+    if core._context is not None or core.softmax_offset is not None or qkv.return_bias:
         return ()
     linears = (qkv, proj) if mlp is None else (qkv, proj, mlp)
-    for module in linears:
-        if module._backlog or module.fuse_wgrad_accumulation != qkv.fuse_wgrad_accumulation:
+    for module in linears:  # a backward pass for some weights would write the others' main_grad
+        if module._backlog or module.fuse_wgrad_accumulation or module.tp_size > 1:
             return ()
-    return () if qkv.return_bias or qkv.tp_size > 1 or proj.tp_size > 1 else linears
+    return linears
+
+
+def _must_call(*parts: Any) -> bool:
+    for part in parts:
+        if type(part).forward not in OWN_FORWARDS or part._compiled_call_impl is not None:
+            return True
+    return is_watched(*parts)
 
 
 @functools.lru_cache(maxsize=256)
-def _joined(qkv: Chain, layout: tuple[Any, ...], proj: Chain, mlp: Chain | None) -> Chain | None:
+def _chain_for(qkv: Chain, layout: tuple[Any, ...], proj: Chain, mlp: Chain | None) -> Chain | None:
     if {type(stage) for stage in qkv.stages + proj.stages} - {Norm, Dense}:
         return None
-    stages: list[Any] = [*qkv.stages, Attend(*layout), *proj.stages]
+    stages: list[Any] = [*qkv.stages, SelfAttention(*layout), *proj.stages]
     if mlp is not None:
         if not isinstance(stages[0], Norm):
             return None
@@ -179,13 +194,13 @@ def _choose(
     return _backends.choose(q, k, v, request).passes(q, k, v, request)
 
 
-def _with_cached_weights(call: Call, tensors: Any, linears: Sequence[Any], first: bool) -> Any:
+def _with_cached_weights(call: Call, tensors: Any, linears: Sequence[Any], caches: Any) -> Any:
     """Each module keeps its own, as it does when it runs alone."""
-    caches = [module._weight_cache(call.plan.setting, first) for module in linears]
-    if caches[0] is None:
-        return apply_eagerly(call, *tensors)
     call.weight_cache = weights = [w for cache in caches for w in cache] if all(caches) else []
-    y, rest = apply_eagerly(call, *tensors), iter(weights)
-    for module, cache in zip(linears, caches):
-        cache[:] = itertools.islice(rest, module._GEMMS)
-    return y
+    try:
+        return apply_eagerly(call, *tensors)
+    finally:  # a checkpoint ends its recomputation with an exception
+        rest = iter(weights)
+        for module, cache in zip(linears, caches):
+            own = list(itertools.islice(rest, module._GEMMS))
+            cache[:] = cache or own

@@ -32,7 +32,7 @@ class Passes(Protocol):
 
 
 @dataclass(frozen=True)
-class Attend(Stage):
+class SelfAttention(Stage):
     """From the packed projection to the heads' outputs, by `run.passes`. Its tensor is RoPE's."""
 
     packing: Packing
@@ -71,7 +71,8 @@ class Attend(Stage):
         grads = as_one(run.ops, run.passes.backward, dy.plain.view(*tokens, -1, size), *kept)
         del kept
         if angles is None:
-            dx = concatenated([grad.view(*tokens, groups, -1) for grad in grads], -1).flatten(2)
+            grads = [grad.view(*tokens, groups, -1) for grad in grads]
+            dx = as_one(run.ops, concatenated, grads, -1).flatten(2)
         else:
             dx = run.empty((*tokens, step.width), dy.plain.dtype)
             run.ops.join_rope(dx, *grads, *self._rotation(angles))

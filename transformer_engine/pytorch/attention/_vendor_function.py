@@ -68,7 +68,7 @@ def differentiate(call: Call, dout: Tensor, *kept: Any) -> tuple[Any, ...]:
         dbias, torch.empty_like(lse), sums, problem.deterministic,
     )  # fmt: skip
     if dk.shape[2] != k.shape[2]:
-        dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (dk, dv))
+        dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3, dtype=x.dtype) for x in (dk, dv))
     return dq, dk, dv, None if dbias is None else dbias[..., : problem.keys]
 
 

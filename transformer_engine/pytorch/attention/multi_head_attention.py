@@ -439,6 +439,9 @@ class MultiheadAttention(torch.nn.Module):
         return q, k, v
 
 
+_joint.OWN_FORWARDS.add(MultiheadAttention.forward)
+
+
 def _pair(tables: Sequence[Tensor]) -> Sequence[Tensor]:
     if len(tables) != 2:
         raise ValueError(f"rotary_pos_emb has {len(tables)} items, expected (for q, for k)")

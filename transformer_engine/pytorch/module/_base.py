@@ -19,7 +19,7 @@ from .._core.operand import Operand
 from .._core.plan import Chain, Mode
 from .._core.postponed import Backlog, Postponed
 from .._core.stage import Setting
-from .._scaling import custom, extra_state, region
+from .._scaling import custom, extra_state, joint, region
 from .._scaling.scaler import Scaler
 from .._scaling.state import ScalingState
 from ..tensor._edges import Edges
@@ -216,14 +216,8 @@ class GemmModule(ChainModule):
         caches = frame.enabled and first is not None
         mode = Mode(frame.policy, frame.enabled, caches, *compute_dtype(x))
         plan = chain.plan(mode, tensors, (self,))
-        call = Call(plan, ops_for(x))
-        if recomputing:
-            call.tracker = scaler.repeat(frame, x.device, earlier)
-        else:
-            call.tracker = scaler.first_pass(frame, x, self.training)
-            scaler.enabled, scaler.calibrating = frame.enabled, frame.calibrating
-            if frame.group is not None and (plan.backward_steps or region.in_function_forward()):
-                frame.region.differentiated.add(frame.group)
+        firsts = (earlier,) if recomputing else ()
+        call = Call(plan, ops_for(x), joint.begin((self,), frame, firsts, plan, x))
         if self._backlog is not None:
             call.postponed = Postponed(self._backlog, (None, *tensors[1:]))
         if self.fuse_wgrad_accumulation:

@@ -17,7 +17,6 @@ from .._core.dense import Dense
 from .._core.overlap import Overlap
 from .._core.plan import chain_of
 from .._core.plumbing import Bias
-from ._base import is_watched
 from ._parallel import FusedNorm, ParallelModule, with_bias
 from ._parameters import Initializer, bias_spec, weight_spec
 
@@ -161,9 +160,9 @@ class LayerNormMLP(ParallelModule, FusedNorm):
         return "linear", (f"{prefix}fc1", f"{prefix}fc2")
 
     def _can_fuse_residual(self) -> bool:
-        """Whether `_residual_block` may stand in for a call, with nobody left to notice."""
+        """Whether `_residual_block` may stand in for a call that nobody watches."""
         parallel = self.set_parallel_mode and self.tp_size > 1
-        return not (is_watched(self) or parallel or self.return_layernorm_output or self.checkpoint)
+        return not (parallel or self.return_layernorm_output or self.checkpoint)
 
     def _residual_block(
         self, branch: Tensor, residual: Tensor, first: bool | None, bias: Tensor | None = None

@@ -7,6 +7,7 @@ Only the device knows the sizes, so a spread matrix has room for the worst case.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,10 +46,19 @@ def upload(numbers: list[int], like: Tensor) -> Tensor:
     if like.is_cuda and not torch.compiler.is_compiling():
         raw, dtype = raw_allocator(like), torch.int64
         out = raw((count,), (1,), dtype) if raw else torch.empty(count, dtype=dtype, device=device)
-        if type(out) is Tensor:  # not a fake one
-            ops_on(device).upload(out, numbers)
+        if type(out) is Tensor and (write := _writer(device)):  # not a fake one
+            write(out, numbers)
             return out
     return torch.tensor(numbers, dtype=torch.int64, device=device)
+
+
+@functools.cache
+def _writer(device: torch.device) -> Any:
+    """None if the core was not built for this card. Routing needs only Triton."""
+    try:
+        return ops_on(device).upload
+    except RuntimeError:
+        return None
 
 
 class Factors(NamedTuple):
