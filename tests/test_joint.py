@@ -204,6 +204,14 @@ def test_a_checkpoint_whose_backward_pass_runs_inside_compiled_code(device):
     assert_same_run([x.grad], want)
 
 
+def test_a_layer_whose_own_frame_dynamo_skips(device):
+    layer, x, graphs = new_layer(device), batch(0, device, torch.bfloat16), []
+    forward = torch.compiler.disable(layer.forward, recursive=False)
+    torch.compiler.reset()
+    y = torch.compile(lambda: forward(x), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert is_one_chain(y, x) and torch.equal(y, layer(x)) and not graphs
+
+
 @pytest.mark.parametrize("part", ["", "layernorm_mlp"])
 def test_a_gradient_penalty_raises(device, part):
     layer, x = new_layer(device, torch.float32), batch(0, device)

@@ -12,7 +12,7 @@ from ..common._checks import check_probability, check_window
 from ._backend.device import autocast_dtype
 from ._checks import check_choice, check_tensor
 from ._core.dropout import bias_dropout_add
-from ._tracing import fixed
+from ._tracing import fixed, never_compile
 from .attention import InferenceParams, MultiheadAttention, _joint
 from .attention._request import Mask, Window, mask_type_of
 from .attention._sequences import FORMATS
@@ -387,6 +387,9 @@ class TransformerLayer(torch.nn.Module):
         return bias_dropout_add(
             (out if bias is None else out + bias) * kept, None, residual, dropout
         )
+
+
+never_compile(TransformerLayer._as_one_chain)
 
 
 def _given(value: Any, default: Any) -> Any:

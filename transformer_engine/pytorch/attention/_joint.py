@@ -27,6 +27,7 @@ from .._core.function import Call, apply_eagerly
 from .._core.norm import Norm
 from .._core.plan import Chain, Mode, chain_of
 from .._scaling import joint, region
+from .._tracing import never_compile
 from ..module import LayerNormLinear, LayerNormMLP, Linear
 from ..module._base import is_watched
 from ..module._parallel import with_bias
@@ -204,3 +205,6 @@ def _with_cached_weights(call: Call, tensors: Any, linears: Sequence[Any], cache
         for module, cache in zip(linears, caches):
             own = list(itertools.islice(rest, module._GEMMS))
             cache[:] = cache or own
+
+
+never_compile(run)  # where Dynamo has given up on a module's own frame
