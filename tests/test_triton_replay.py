@@ -14,8 +14,8 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
-def _afresh(monkeypatch):
-    monkeypatch.setattr(triton_replay, "_known", {})
+def _afresh():
+    triton_replay._known.cache_clear()
 
 
 class Kernel:
@@ -87,6 +87,14 @@ def test_an_interpreted_launch_is_always_planned(kernel):
     assert len(started) == 4
 
 
+def test_kinds_that_do_not_come_again_hold_a_steady_amount(kernel):
+    plan, held = planner(kernel), []
+    for gain in range(1500):
+        triton_replay.run(plan, (torch.ones(4), [torch.ones(2)], gain), CPU)
+        held.append(triton_replay._known.cache_info().currsize)
+    assert len(set(held[300:])) == 1
+
+
 def test_operands_that_were_one_tensor_and_are_two(kernel):
     plan, x, y = planner(kernel), torch.ones(4), torch.ones(4)
     for other in (x, x, x, y, y, y):
@@ -125,7 +133,10 @@ def test_replays_equal_planned_launches(build, mode, monkeypatch):
             trace += [y, *torch.autograd.grad(y, [x, *layer.parameters()], y.detach())]
         return trace
 
-    got = run()
-    assert any(isinstance(each, list) for each in triton_replay._known.values())
+    got, planned, start = run(), [], Launch.run
+    monkeypatch.setattr(Launch, "run", lambda *a: planned.append(a[0].kernel) or start(*a))
+    assert_same_run(got, run())
+    assert not planned
     monkeypatch.setattr(triton_replay, "_is_current_gpu", lambda device: False)
     assert_same_run(got, run())
+    assert planned

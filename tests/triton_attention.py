@@ -47,6 +47,7 @@ def _in_the_interpreter():
 def only_triton():
     chosen = tuple(each for each in _backends.BACKENDS if each.name == "triton")
     runnable = contextlib.nullcontext() if DEVICE == "cuda" else _in_the_interpreter()
-    afresh = mock.patch.object(triton_replay, "_known", {})  # some tests change how it launches
-    with mock.patch.object(_backends, "BACKENDS", chosen), runnable, afresh:
+    triton_replay._known.cache_clear()  # some tests change how it launches
+    with mock.patch.object(_backends, "BACKENDS", chosen), runnable:
         yield
+    triton_replay._known.cache_clear()

@@ -7,6 +7,7 @@ have to be filled in.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -21,13 +22,22 @@ from .triton_launch import Launch
 
 Plan = Callable[..., Iterable[Launch]]  # from the architecture and the operands
 Fill = Callable[[list[int]], Any]  # from the operands' addresses to an argument
+Replay = list[tuple[Callable[..., None], Fill]]
 
-_MOST_KINDS = 1024
-_ONCE, _NEVER = "it has come once", "it has to be planned each time"
 _VALUES = {type(None), bool, int, float, str, Fp8, Scaling}
 _SMALL_STORAGE = (1 << 31) - 1 if torch.version.hip else None  # AMD's kernels differ above this
 
-_known: dict[tuple[Any, ...], str | list[tuple[Callable[..., None], Fill]]] = {}
+
+class _Kind:
+    """Calls that are alike. Many kinds come only once, so it is the second call that is kept."""
+
+    calls = 0
+    replay: Replay | None = None
+
+
+@functools.lru_cache(maxsize=256)
+def _known(description: tuple[Any, ...]) -> _Kind:
+    return _Kind()
 
 
 def run(
@@ -37,55 +47,54 @@ def run(
     start: Callable[..., Any] | None = None,
 ) -> None:
     """`start` stands in for `Launch.run`."""
-    kind: list[Any] = [plan]
+    description: list[Any] = [plan]
     places: dict[int, int] = {}  # of the addresses, among those that differ
-    known = None
-    if remembers := _is_current_gpu(device):
-        _describe(operands, kind, places)
-        known = _known.get(key := tuple(kind))
-    if type(known) is list:
-        addresses = list(places)
-        for launcher, fill in known:
-            launcher(*fill(addresses))
-        return
+    kind = None
+    if _is_current_gpu(device):
+        _describe(operands, description, places)
+        kind = _known(tuple(description))
+        if kind.replay is not None:
+            addresses = list(places)
+            for launcher, fill in kind.replay:
+                launcher(*fill(addresses))
+            return
     arch = ARCHS["cpu"] if device.type == "cpu" else arch_of(device)
     start = start or Launch.run
     started = [(each, start(each, device)) for each in plan(arch, *operands) if each.programs]
-    if remembers:
-        if len(_known) >= _MOST_KINDS:
-            _known.clear()
-        if known is not _NEVER:
-            _known[key] = _ONCE if known is None else _replay_of(started, places)
+    if kind is not None:
+        kind.calls += 1
+        if kind.calls == 2:
+            kind.replay = _replay_of(started, places)
 
 
 def _is_current_gpu(device: torch.device) -> bool:
     return device.type == "cuda" and device.index == torch._C._cuda_getDevice()
 
 
-def _describe(operands: Sequence[Any], kind: list[Any], places: dict[int, int]) -> None:
+def _describe(operands: Sequence[Any], found: list[Any], places: dict[int, int]) -> None:
     for x in operands:
         if type(x) in _VALUES or not isinstance(x, (Tensor, tuple, list)):
-            kind.append(x)
+            found.append(x)
         elif isinstance(x, Tensor):
             place = places.setdefault(address := x.data_ptr(), len(places))
-            kind += x.dtype, x.shape, x.stride(), x.get_device(), address & 15, place
+            found += x.dtype, x.shape, x.stride(), x.get_device(), address & 15, place
             if _SMALL_STORAGE:
-                kind.append(x.untyped_storage().size() <= _SMALL_STORAGE)
+                found.append(x.untyped_storage().size() <= _SMALL_STORAGE)
         else:
-            kind.append(len(x))
-            _describe(x, kind, places)
+            found.append(len(x))
+            _describe(x, found, places)
 
 
-def _replay_of(started: list[tuple[Launch, Any]], places: dict[int, int]) -> Any:
+def _replay_of(started: list[tuple[Launch, Any]], places: dict[int, int]) -> Replay | None:
     replay = []
     for launch, compiled in started:
         if compiled is None:  # Triton is interpreting
-            return _NEVER
+            return None
         constants = [None] * (len(launch.kernel.arg_names) - len(launch.arguments))
         try:
             fill = _fill_for([*launch.arguments, *constants], places)
         except KeyError:  # the plan made a tensor of its own
-            return _NEVER
+            return None
         replay.append((compiled[launch.programs, 1, 1], fill))
     return replay
 
