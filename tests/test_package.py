@@ -40,6 +40,20 @@ print(te.backends_used()["kernels"], "torch._dynamo" in sys.modules)
     assert run(code) == "['PyTorch reference'] False"
 
 
+def test_rarely_used_parts_load_on_first_use():
+    code = """
+import sys
+import transformer_engine.pytorch as te
+parts = [f"{te.__name__}.{name}" for name in ("_convert", "_numerics", "_graphs")]
+print(any(part in sys.modules for part in parts), {*te.__all__} <= {*dir(te)}, hasattr(te, "other"))
+graph = te.graph
+from transformer_engine.pytorch import *
+print(all(part in sys.modules for part in parts))
+print(graph.make_graphed_callables is make_graphed_callables)
+"""
+    assert run(code).split() == ["False", "True", "False", "True", "True"]
+
+
 @pytest.fixture
 def site(tmp_path):
     """A folder with the files of our wheel that the guard concerns."""

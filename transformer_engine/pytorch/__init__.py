@@ -1,9 +1,10 @@
 """Transformer Engine for PyTorch."""
 
+import importlib as _importlib
+import typing as _typing
+
 from . import ops, optimizers
 from ._backend.report import backends_used
-from ._convert import Conversion, convert
-from ._numerics import NumericsReport, TensorNumerics
 from ._scaling.custom import DelayedScalingRequest, QuantizerRequest, QuantizerRole
 from .attention import (
     DotProductAttention,
@@ -15,7 +16,6 @@ from .constants import CPLoadBalancingStrategy, DType
 from .cpu_offload import ManualOffloadSynchronizer, get_cpu_offload_context, mark_not_offload
 from .cross_entropy import parallel_cross_entropy
 from .distributed import CudaRNGStatesTracker, checkpoint
-from .graph import make_graphed_callables
 from .module import (
     Fp8Padding,
     Fp8Unpadding,
@@ -78,6 +78,36 @@ from .utils import (
     get_device_compute_capability,
     interleave_glu_tensor,
 )
+
+# Few programs use these, and they would be a sixth of the import's time. By name, their modules.
+_ON_FIRST_USE = {
+    "Conversion": "_convert",
+    "convert": "_convert",
+    "NumericsReport": "_numerics",
+    "TensorNumerics": "_numerics",
+    "make_graphed_callables": "graph",
+    "graph": "graph",
+}
+
+
+def _load(name: str) -> _typing.Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = _importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
+    globals()[name] = value = module if name == "graph" else getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_ON_FIRST_USE})
+
+
+if _typing.TYPE_CHECKING:
+    from ._convert import Conversion, convert
+    from ._numerics import NumericsReport, TensorNumerics
+    from .graph import make_graphed_callables
+else:  # a type checker would take any name for good
+    __getattr__ = _load
 
 __all__ = [
     "CPLoadBalancingStrategy",
