@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from conftest import GPUS
+from conftest import GPUS, cpu_as
 from training import assert_same_run, under
 
 import transformer_engine.pytorch as te
 from transformer_engine.common._environment import environment
 from transformer_engine.pytorch._backend import triton_replay
+from transformer_engine.pytorch._backend.flash import launch as flash
 from transformer_engine.pytorch._backend.triton_launch import Launch
 
 CPU = torch.device("cpu")
@@ -100,6 +101,14 @@ def test_operands_that_were_one_tensor_and_are_two(kernel):
     for other in (x, x, x, y, y, y):
         triton_replay.run(plan, (x, [other], 0.5), CPU)
     assert [arguments[1][0] for _, arguments in kernel.replays] == [x.data_ptr(), y.data_ptr()]
+
+
+def test_attention_in_the_interpreter_has_the_tiles_of_the_card_that_the_cpu_follows(monkeypatch):
+    seen = []
+    monkeypatch.setitem(flash._PLANS, "forward", lambda arch, *_: seen.append(arch.name) or ())
+    with cpu_as("gfx942"):
+        flash.run("forward", (torch.ones(1),))
+    assert seen == ["gfx942"]
 
 
 def experts():

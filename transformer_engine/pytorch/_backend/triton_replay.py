@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...common._arch import ARCHS
+from ...common._arch import ARCHS, Arch
 from ...common._formats import Fp8, Scaling
 from .device import arch_of
 from .triton_launch import Launch
@@ -45,8 +45,9 @@ def run(
     operands: Sequence[Any],
     device: torch.device,
     start: Callable[..., Any] | None = None,
+    arch: Arch | None = None,
 ) -> None:
-    """`start` stands in for `Launch.run`."""
+    """`start` stands in for `Launch.run`. Unless `arch` is given, the CPU follows no card."""
     description: list[Any] = [plan]
     places: dict[int, int] = {}  # of the addresses, among those that differ
     kind = None
@@ -58,7 +59,7 @@ def run(
             for launcher, fill in kind.replay:
                 launcher(*fill(addresses))
             return
-    arch = ARCHS["cpu"] if device.type == "cpu" else arch_of(device)
+    arch = arch or (ARCHS["cpu"] if device.type == "cpu" else arch_of(device))
     start = start or Launch.run
     started = [(each, start(each, device)) for each in plan(arch, *operands) if each.programs]
     if kind is not None:

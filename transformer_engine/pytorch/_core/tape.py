@@ -135,7 +135,7 @@ class _Writer(TorchFunctionMode):
         elif isinstance(result, bool) and (name := self._name(args[0])) in self._inputs:
             self._guards.append(f"{self._constant(func)}({name}) is {result}")
         else:
-            assert not isinstance(result, tuple) or Tensor not in map(type, result), func
+            assert not isinstance(result, (list, tuple)) or Tensor not in map(type, result), func
         return result
 
     def _write(self, function: str, args: Any, kwargs: dict[str, Any], made: Any) -> None:

@@ -187,7 +187,8 @@ def why_not_ready(device: torch.device) -> str:
 
 
 def run(name: str, operands: tuple[Any, ...]) -> None:
-    triton_replay.run(_PLANS[name], operands, operands[0].device, _run_or_shrink)
+    device = operands[0].device
+    triton_replay.run(_PLANS[name], operands, device, _run_or_shrink, arch_of(device))
 
 
 def _run_or_shrink(launch: Launch, device: torch.device) -> Any:
