@@ -3,7 +3,6 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import ops, optimizers
 from ._backend.report import backends_used
 from ._scaling.custom import DelayedScalingRequest, QuantizerRequest, QuantizerRole
 from .attention import (
@@ -79,14 +78,14 @@ from .utils import (
     interleave_glu_tensor,
 )
 
-# Few programs use these, and they would be a sixth of the import's time. By name, their modules.
+# Many programs use none of these, which would be a third of the import's time. By name, their modules.
 _ON_FIRST_USE = {
     "Conversion": "_convert",
     "convert": "_convert",
     "NumericsReport": "_numerics",
     "TensorNumerics": "_numerics",
     "make_graphed_callables": "graph",
-    "graph": "graph",
+    **{name: name for name in ("graph", "ops", "optimizers")},
 }
 
 
@@ -94,7 +93,7 @@ def _load(name: str) -> _typing.Any:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
-    globals()[name] = value = module if name == "graph" else getattr(module, name)
+    globals()[name] = value = module if name == _ON_FIRST_USE[name] else getattr(module, name)
     return value
 
 
@@ -103,6 +102,7 @@ def __dir__() -> list[str]:
 
 
 if _typing.TYPE_CHECKING:
+    from . import ops, optimizers
     from ._convert import Conversion, convert
     from ._numerics import NumericsReport, TensorNumerics
     from .graph import make_graphed_callables
