@@ -43,8 +43,6 @@ def _for_type(name: str, rows: int) -> dict[str, Least]:
         f"drain_kernel<EitherHalf<{name}>>": _sink(3, rows),
         f"dequantize_kernel<{name}>": Least(loads_8=8, stores_16=rows),
         f"norm_forward_kernel<{name}>": Least(loads_16=4 * 4, stores_16=2 * 4),
-        f"norm_backward_kernel<{name}, false, 4>": Least(loads_16=5 * 4, stores_16=2 * 4),
-        f"norm_backward_kernel<{name}, true, 2>": Least(loads_16=5 * 2, stores_16=3 * 2),
         f"rope_kernel<{name}, 256>": Least(loads_16=3, stores_16=3),
         f"rope_kernel<{name}, 2048>": Least(loads_16=3, stores_16=3),
         f"packed_rope_kernel<{name}, 256>": Least(loads_16=3, stores_16=3),
@@ -52,6 +50,9 @@ def _for_type(name: str, rows: int) -> dict[str, Least]:
         f"softmax_forward_kernel<{name}>": Least(loads_16=4 + 3, stores_16=4 + 1),
         f"softmax_backward_kernel<{name}>": Least(loads_16=2 * (4 + 2), stores_16=4 + 1),
     }
+    for whole in ("false", "true"):
+        kernels[f"norm_backward_kernel<{name}, false, {whole}, 4>"] = Least(5 * 4, 2 * 4)
+        kernels[f"norm_backward_kernel<{name}, true, {whole}, 2>"] = Least(5 * 2, 3 * 2)
     if name != "float":
         kernels[f"drain_kernel<BothHalves<{name}>>"] = _sink(3, rows)
         kernels[f"plain_gate_kernel<{name}>"] = Least(loads_16=3, stores_16=2)

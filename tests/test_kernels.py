@@ -91,6 +91,43 @@ def test_a_plain_gradient_of_a_gate_has_the_bits_of_a_tiled_one(kernels, kind, d
     assert torch.equal(plain, tiled)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("width", [5, 24, 1001, 4096, 16391])
+def test_a_norm_that_measures_its_own_rows(kernels, width, centered, dtype):
+    """Places outside a row would normalize to far more than those inside."""
+    x, residual = (torch.randn(2, 5, width) * 0.1 + 4).to(kernels, dtype).unbind()
+    gamma, ops = torch.full_like(x[0], -0.75), ops_for(x)
+    statistics = [x.new_empty(5, dtype=torch.float32) if on else None for on in (centered, True)]
+    results = []
+    for out in (None, torch.empty_like(x)):  # with `out`, a cast of that measures it
+        data = torch.empty_like(x, dtype=torch.uint8)
+        scale_inv, amax = x.new_full((2, 1), 99, dtype=torch.float32)
+        sink = (out, data, scale_inv, None, None, None, amax, None, None)
+        inputs = (x, residual, torch.empty_like(x), gamma, None, *statistics, 1e-5, True)
+        ops.norm_forward(*inputs, *sink, Scaling.CURRENT, Fp8.E4M3, False, 0.0)
+        results.append([t.tolist() for t in (data, scale_inv, amax)])
+    assert results[0] == results[1] and amax == out.abs().max()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("width", [8, 520, 5120, 16392])
+def test_a_norms_gradient_by_whole_packs_and_by_parts(kernels, width, centered, dtype):
+    """A gamma that is out of line changes the kernel, but not the order of its sums."""
+    dy, x, residual = torch.randn(3, 5, width).to(kernels, dtype).unbind()
+    gamma, (mean, rstd) = torch.randn(1 + width).to(x)[1:], torch.rand(2, 5, device=kernels)
+    results = []
+    for each in (gamma, gamma.clone()):
+        dx, (dgamma, dbeta) = torch.empty_like(x), x.new_zeros(2, width)
+        inputs = (dy, x, residual, each, mean if centered else None, rstd)
+        sums = (dgamma, dbeta if centered else None, mean.new_empty(1 + centered, 2, width))
+        sink = (dx, *[None] * 8, Scaling.NONE, Fp8.E4M3, False, 0.0)
+        ops_for(x).norm_backward(*inputs, *sums, False, *sink)
+        results.append((dx, dgamma, dbeta))
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize(
     ("width", "centered", "teams"),
     [(128, False, 16896), (768, False, 2112), (4096, False, 392), (5120, False, 264),

@@ -46,18 +46,35 @@ struct ParameterSums {
   }
 };
 
+// If every row is made of whole, aligned packs, an access needs no branch. Loads then go out
+// together, and not one after the other.
+template <class T, bool kWhole>
+struct RowsOf {
+  TE_DEVICE static Pack<T> load(const T* row, int column, int n) {
+    if constexpr (kWhole) return column < n ? Pack<T>::load_whole(row + column) : Pack<T>{};
+    return Pack<T>::load(row, column, n);
+  }
+
+  TE_DEVICE static void store(const Pack<T>& pack, T* row, int column, int n) {
+    if constexpr (!kWhole) return pack.store(row, column, n);
+    if (column < n) pack.store_whole(row + column);
+  }
+};
+
 // LayerNorm has twice the sums to keep.
 constexpr int packs_held(bool centered) { return centered ? 2 : 4; }
 
-template <class T, bool kCentered, int kHeld = packs_held(kCentered)>
+template <class T, bool kCentered, bool kWhole, int kHeld = packs_held(kCentered)>
 TE_KERNEL(kLargestTeam, 1)
 void norm_backward_kernel(TE_PARAMS Params<T> p) {
   using P = Pack<T>;
+  using Rows = RowsOf<T, kWhole>;
   using Sums = ParameterSums<P::kSize, kCentered>;
   __shared__ float waves[2][Sums::kSums][kMostWaves];  // rows take turns, which saves a barrier
   const Member<T> me(p.shape);
   const int team_n = me.team < p.teams ? p.n : 0;
-  const int first = me.first_column(p.x + me.team * p.n), rest = first + kHeld * me.step();
+  const int first = kWhole ? me.lane * P::kSize : me.first_column(p.x + me.team * p.n);
+  const int rest = first + kHeld * me.step();
 
   Sums held_sums[kHeld] = {};
   for (int column = rest; column < team_n; column += me.step()) {
@@ -72,8 +89,8 @@ void norm_backward_kernel(TE_PARAMS Params<T> p) {
     P held_dy[kHeld], held_x[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      held_dy[i] = P::load(p.dy + start, first + i * me.step(), n);
-      held_x[i] = P::load(p.x + start, first + i * me.step(), n);
+      held_dy[i] = Rows::load(p.dy + start, first + i * me.step(), n);
+      held_x[i] = Rows::load(p.x + start, first + i * me.step(), n);
     }
     // While this row is reduced and written, the memory can fetch the next.
     const int ahead = first < 0 ? first + me.step() : first;
@@ -84,14 +101,14 @@ void norm_backward_kernel(TE_PARAMS Params<T> p) {
     }
 #pragma unroll 1
     for (int column = ahead; column < n && p.residual; column += me.step()) {
-      prefetch(p.residual + start + column);  // which is first read after the barrier
+      prefetch(p.residual + start + column);  // which is not read until the sums are made
     }
     const float mean = kCentered && n ? p.mean[row] : 0, rstd = n ? p.rstd[row] : 0;
 
     // The means of g * x_hat and of g, for g = dy * gamma. Outside the row dy reads as zero.
     float means[Sums::kSums] = {};
     const auto accumulate = [&](const P& dy, const P& x, int column, Sums& parameters) {
-      const P gamma = P::load(p.gamma, column, n);
+      const P gamma = Rows::load(p.gamma, column, n);
 #pragma unroll
       for (int j = 0; j < P::kSize; ++j) {
         const float x_hat = (x[j] - mean) * rstd, g = dy[j] * (gamma[j] + p.gamma_offset);
@@ -103,19 +120,26 @@ void norm_backward_kernel(TE_PARAMS Params<T> p) {
     for (int column = rest; column < n; column += me.step()) {
       Sums sums;
       sums.load(p, me.team, column, n);
-      accumulate(P::load(p.dy + start, column, n), P::load(p.x + start, column, n), column, sums);
+      accumulate(Rows::load(p.dy + start, column, n), Rows::load(p.x + start, column, n), column,
+                 sums);
       sums.store(p, me.team, column, n);
     }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       accumulate(held_dy[i], held_x[i], first + i * me.step(), held_sums[i]);
     }
+    P held_residual[kHeld] = {};
+    if (p.residual) {
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        held_residual[i] = Rows::load(p.residual + start, first + i * me.step(), n);
+      }
+    }
     reduce_team(means, me.lanes, waves[turn], Sum{});
     for (float& sum : means) sum /= p.n;
 
-    const auto write = [&](const P& dy, const P& x, int column) {
-      const P gamma = P::load(p.gamma, column, n);
-      const P residual = p.residual ? P::load(p.residual + start, column, n) : P{};
+    const auto write = [&](const P& dy, const P& x, const P& residual, int column) {
+      const P gamma = Rows::load(p.gamma, column, n);
       Floats<P::kSize> dx;
 #pragma unroll
       for (int j = 0; j < P::kSize; ++j) {
@@ -124,17 +148,31 @@ void norm_backward_kernel(TE_PARAMS Params<T> p) {
         dx[j] = fmaf(g, rstd, 0);  // a plain product would be fused with the sum below
       }
       const P own = P::rounded(dx);
-      (p.residual ? add(own, residual) : own).store(p.dx + start, column, n);
+      Rows::store(p.residual ? add(own, residual) : own, p.dx + start, column, n);
     };
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) write(held_dy[i], held_x[i], first + i * me.step());
+    for (int i = 0; i < kHeld; ++i) {
+      write(held_dy[i], held_x[i], held_residual[i], first + i * me.step());
+    }
 #pragma unroll 1
     for (int column = rest; column < n; column += me.step()) {
-      write(P::load(p.dy + start, column, n), P::load(p.x + start, column, n), column);
+      const P residual = p.residual ? Rows::load(p.residual + start, column, n) : P{};
+      write(Rows::load(p.dy + start, column, n), Rows::load(p.x + start, column, n), residual,
+            column);
     }
   }
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) held_sums[i].store(p, me.team, first + i * me.step(), team_n);
+}
+
+template <class T, bool kCentered>
+auto kernel_for(const NormBackward& a) {
+  uintptr_t bits = a.n * sizeof(T);
+  for (const Tensor* each : {&a.dy, &a.x, &a.residual, &a.gamma, &a.out}) {
+    bits |= reinterpret_cast<uintptr_t>(each->data);
+  }
+  return bits % 16 ? norm_backward_kernel<T, kCentered, false>
+                   : norm_backward_kernel<T, kCentered, true>;
 }
 
 template <class T>
@@ -154,7 +192,7 @@ void differentiate(const NormBackward& a, const Queue& queue) {
                     int(a.n),
                     a.zero_centered ? 1.f : 0.f,
                     shape};
-  const auto kernel = a.mean ? norm_backward_kernel<T, true> : norm_backward_kernel<T, false>;
+  const auto kernel = a.mean ? kernel_for<T, true>(a) : kernel_for<T, false>(a);
   run(kernel, ceil_div(a.teams, shape.per_block), shape.threads(), queue, p);
   sum_columns(p.team_sums, a.teams, a.dgamma, queue);
   if (a.dbeta) sum_columns(p.team_sums + a.teams * a.n, a.teams, a.dbeta, queue);

@@ -40,7 +40,7 @@ struct Params {
   const T *x, *residual;
   T *total, *out;
   Affine<T> affine;
-  float *mean, *rstd;
+  float *mean, *rstd, *amax;
   int64_t m;
   int n;
   float eps;
@@ -49,12 +49,12 @@ struct Params {
   int ahead;  // rows to the one that is prefetched, or 0
 };
 
-// Writes the statistics, and `total` and `out` where they are given.
+// Writes the statistics, and `total` and `out` where they are given. Raises `amax` likewise.
 template <class T>
 TE_KERNEL(kLargestTeam, 2)
 void norm_forward_kernel(TE_PARAMS Params<T> p) {
   using P = Pack<T>;
-  __shared__ float waves[2][1][kMostWaves];
+  __shared__ float waves[3][1][kMostWaves];
   const Member<T> me(p.shape, p.backwards);
   const int n = me.team < p.m ? p.n : 0;  // a team with no row still meets the barriers
   const int64_t start = me.team * p.n;
@@ -113,6 +113,19 @@ void norm_forward_kernel(TE_PARAMS Params<T> p) {
     if (p.mean) p.mean[me.team] = mean[0];
     p.rstd[me.team] = rstd;
   }
+  if (p.amax) {
+    uint32_t largest = 0;
+    for_each_pack(row, [&](const P& x, int column) {
+      P y = p.affine.template load<P::kSize>(column, n).apply(x, mean[0], rstd);
+      if (!TE_LIKELY(column >= 0 && column + P::kSize <= n)) {
+        y.keep(P::clamp(-column), P::clamp(n - column));
+      }
+      largest = Magnitudes<T>::raise(largest, y);
+    });
+    float amax[1] = {Magnitudes<T>::value(largest)};
+    reduce_team(amax, me.lanes * p.shape.per_block, waves[2], Amax{});
+    if (threadIdx.x == 0) atomic_max(reinterpret_cast<uint32_t*>(p.amax), bits_of(amax[0]));
+  }
   if (!p.out) return;
   for_each_pack(row, [&](const P& x, int column) {
     const auto affine = p.affine.template load<P::kSize>(column, n);
@@ -147,7 +160,10 @@ void normalize(const NormForward& a, const Queue& queue) {
   // A row that is not all held has a block to itself, and few blocks leave the memory idle between.
   const bool wide = a.n > kHeld * kLargestTeam * Pack<T>::kSize;
   const int ahead = wide && a.out ? ceil_div(kBytesAhead, a.n * sizeof(T)) : 0;
-  const bool backwards = !a.out && a.scaling != Scaling::kCurrent;  // against the pass that follows
+  const bool backwards = !a.out;  // against the pass that follows
+  // The rows are at hand, which saves current scaling a pass.
+  float* const amax = !a.out && a.scaling == Scaling::kCurrent ? a.amax.as<float>() : nullptr;
+  if (amax) zero_async(amax, sizeof(float), queue);
   const Params<T> p{a.x.as<T>(),
                     a.residual.as<T>(),
                     a.total.as<T>(),
@@ -155,6 +171,7 @@ void normalize(const NormForward& a, const Queue& queue) {
                     affine,
                     a.mean.as<float>(),
                     a.rstd.as<float>(),
+                    amax,
                     a.m,
                     int(a.n),
                     a.eps,
@@ -163,7 +180,7 @@ void normalize(const NormForward& a, const Queue& queue) {
                     ahead};
   run(norm_forward_kernel<T>, ceil_div(a.m, shape.per_block), shape.threads(), queue, p);
   if (a.out) return quantize_out(a, queue);
-  drain(Normalize<T>{{}, a.total ? p.total : p.x, affine, p.mean, p.rstd}, a, queue);
+  drain(Normalize<T>{{}, a.total ? p.total : p.x, affine, p.mean, p.rstd}, a, queue, amax);
 }
 
 }  // namespace

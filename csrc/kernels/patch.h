@@ -15,7 +15,8 @@ struct Magnitudes {
     return amax > (word & kMagnitudeBits) ? amax : word & kMagnitudeBits;
   }
 
-  TE_DEVICE static uint32_t raise(uint32_t amax, const Row<T>& row) {
+  template <int N>
+  TE_DEVICE static uint32_t raise(uint32_t amax, const Pack<T, N>& row) {
 #pragma unroll
     for (const uint32_t word : row.words) amax = raise(amax, word);
     return amax;

@@ -250,15 +250,16 @@ void drain_kernel(TE_PARAMS DrainParams<Producer> p) {
 }
 
 // Under current scaling the producer runs twice, which moves no more bytes than storing its result.
+// Once is enough if the caller has `measured` the amax.
 template <class Producer>
-void drain(const Producer& producer, const Sink& sink, const Queue& queue) {
+void drain(const Producer& producer, const Sink& sink, const Queue& queue, bool measured = false) {
   SinkParams params = checked_params(sink);
   const auto pass = [&](const SinkParams& p) {
     run(drain_kernel<Producer>, p.tiles() / Producer::kParts, kTileThreads, queue, {producer, p});
   };
   if (sink.scaling == Scaling::kCurrent) {
-    zero_async(params.amax, sizeof(float), queue);
-    pass(measuring_pass(params));
+    const SinkParams measure = measuring_pass(params);
+    if (!measured) zero_async(measure.amax, sizeof(float), queue), pass(measure);
   }
   pass(params);
   finish_column_sum(sink, queue);
