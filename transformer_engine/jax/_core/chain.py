@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from .._backend import manual, ops
+from .._backend.quantized import Forms
 from .constraints import permuted
 from .dense_stage import Dense
 from .explicit import Spec, run_automatically, spec_of
@@ -32,14 +33,22 @@ def _input_wants(stages: Sequence[Stage], training: bool) -> list[Want]:
     return wants
 
 
+def _kept_apart(x: Forms, stage: Any) -> Forms:
+    """XLA would merge the stage's products with others of a tapped input, by copying their kernels
+    together. With a split kernel that stays, since the products then share a gather too."""
+    alone = stage.quantizers.policy is None and stage.kernel_sharding is None
+    return jax.lax.optimization_barrier(x) if alone else x
+
+
 def _forward(skip: bool, x: Array, stages: Any, training: bool) -> tuple[Outputs, Any]:
     if skip:
         stages = (*stages[:-1], replace(stages[-1], addend=x))
     first, *wants = _input_wants(stages, training)
     forms, taps, saved = ops.quantize(x, *first), [], []
-    for stage, want in zip(stages, wants):
+    for stage, after, want in zip(stages, (*stages[1:], None), wants):
         if isinstance(stage, Tap):
             taps.append(forms.plain)
+            forms = _kept_apart(forms, after)
         else:
             forms, kept = stage.forward(forms, want, x.dtype, training)
             saved.append(kept)
