@@ -40,7 +40,8 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
   OUTPUT_VARIABLE pybind11_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_folder})
-pybind11_add_module(_native NO_EXTRAS csrc/bindings/python.cpp csrc/bindings/xla.cpp)
+pybind11_add_module(_native NO_EXTRAS csrc/bindings/python.cpp csrc/bindings/sequence.cpp
+                                      csrc/bindings/xla.cpp)
 target_link_libraries(_native PRIVATE te_core)
 string(REPLACE ";" "," targets "${TE_TARGETS}")
 target_compile_definitions(_native PRIVATE "TE_TARGETS=\"${targets}\"")

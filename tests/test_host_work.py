@@ -15,6 +15,7 @@ from training import called_apart, under
 import transformer_engine
 import transformer_engine.pytorch as te
 from transformer_engine.common._op_table import ALL_OPS
+from transformer_engine.pytorch._backend import ops_for
 
 PACKAGE = str(Path(transformer_engine.__file__).parent)
 
@@ -34,40 +35,21 @@ LAYERS = {
 }
 
 
-def work_of(step):
-    """Calls of the native ops, and of the package's Python functions."""
+def work_of(name, mode, in_sequences):
+    """A step's calls of the core, and of the package's Python functions."""
     counts = collections.Counter()
 
     def count(frame, event, function):
         if event == "call":
             counts["python"] += frame.f_code.co_filename.startswith(PACKAGE)
-        elif event == "c_call":
-            counts["native"] += function.__name__ in ALL_OPS and "_native" in str(
-                function.__module__
-            )
+        elif event == "c_call" and function.__name__ in (*ALL_OPS, "run"):
+            counts["native"] += "_native" in str(function.__module__)
 
-    profile(step, count)
-    return counts["native"], counts["python"]
-
-
-@pytest.mark.skipif(not HOST_BUILD, reason="it runs the kernels on the host platform")
-@pytest.mark.parametrize(
-    ("name", "mode", "launches", "most_calls"),
-    [
-        ("linear", "plain", 4, 45),
-        ("linear", "delayed", 7, 67),
-        ("llama", "plain", 20, 124),
-        ("llama", "delayed", 26, 176),
-        ("llama", "current", 24, 133),
-        ("llama", "block", 24, 133),
-        ("llama apart", "plain", 20, 257),
-        ("llama apart", "delayed", 28, 295),
-    ],
-)
-def test_a_step_makes_few_launches_and_calls(name, mode, launches, most_calls):
     with cpu_as(backend="native"):
         layer, x = LAYERS[name](), torch.randn(16, 1, 32, requires_grad=True)
         options = {"rotary_pos_emb": torch.randn(16, 1, 1, 16)} if "llama" in name else {}
+        if not in_sequences:  # which would hide their launches
+            ops_for(x).record = None
 
         def step():
             with under(mode):
@@ -75,6 +57,26 @@ def test_a_step_makes_few_launches_and_calls(name, mode, launches, most_calls):
             y.backward(y.detach())
 
         step(), step()
-        native, python = work_of(step)
-    assert native == launches
-    assert python <= most_calls
+        profile(step, count)
+    return counts["native"], counts["python"]
+
+
+@pytest.mark.skipif(not HOST_BUILD, reason="it runs the kernels on the host platform")
+@pytest.mark.parametrize(
+    ("name", "mode", "launches", "native_calls", "most_python_calls"),
+    [
+        ("linear", "plain", 4, 2, 30),
+        ("linear", "delayed", 7, 4, 53),
+        ("llama", "plain", 20, 5, 93),
+        ("llama", "delayed", 26, 7, 117),
+        ("llama", "current", 24, 5, 102),
+        ("llama", "block", 24, 5, 102),
+        ("llama apart", "plain", 20, 8, 210),
+        ("llama apart", "delayed", 28, 10, 251),
+    ],
+)
+def test_a_step_makes_few_launches_and_calls(name, mode, launches, native_calls, most_python_calls):
+    assert work_of(name, mode, in_sequences=False)[0] == launches
+    native, python = work_of(name, mode, in_sequences=True)
+    assert native == native_calls
+    assert python <= most_python_calls

@@ -339,11 +339,15 @@ def test_a_bad_call_after_good_ones_raises_and_changes_no_scale(options, message
 
 @pytest.mark.parametrize(
     "part",
-    ["", ".layernorm_qkv", ".core_attention", ".proj"],
+    [f"self_attention{part}" for part in ("", ".layernorm_qkv", ".core_attention", ".proj")]
+    + ["layernorm_mlp"],
 )
 def test_a_part_with_a_hook_or_another_forward_is_called(part):
     layer, x, calls = new_layer("cpu"), batch(0, "cpu", torch.bfloat16), []
-    module, want = layer.get_submodule(f"self_attention{part}"), layer(x)
+    module, want = layer.get_submodule(part), layer(x)
+    if part == "layernorm_mlp":  # whose product is then rounded before the residual is added
+        with module.register_forward_hook(lambda *_: None):
+            want = layer(x)
     with module.register_forward_pre_hook(lambda *_: calls.append("hook")):
         assert torch.equal(layer(x), want)
     for owner, name in (

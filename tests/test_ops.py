@@ -10,7 +10,7 @@ from training import MODES, RECIPES, assert_same_run, error, train, under
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch import ops
 from transformer_engine.pytorch._backend import library
-from transformer_engine.pytorch.module import _base
+from transformer_engine.pytorch._scaling import start
 from transformer_engine.pytorch.ops import _flow
 
 
@@ -149,7 +149,7 @@ class Launches(TorchDispatchMode):
 @pytest.mark.parametrize("mode", MODES)
 def test_an_mlp_makes_the_launches_of_the_module(device, mode, monkeypatch):
     seen, x = [], torch.randn(16, 32, device=device, dtype=torch.bfloat16, requires_grad=True)
-    for module in (_base, _flow):  # through the dispatcher, where they can be seen
+    for module in (start, _flow):  # through the dispatcher, where they can be seen
         monkeypatch.setattr(module, "ops_for", lambda x: library.ops)
     for model in mlp_and_its_operations(device, torch.bfloat16):
         with Launches() as launches:

@@ -44,7 +44,8 @@ def test_rarely_used_parts_load_on_first_use():
     code = """
 import sys
 import transformer_engine.pytorch as te
-parts = [f"{te.__name__}.{name}" for name in ("_convert", "_numerics", "_graphs", "ops", "optimizers")]
+names = ("_convert", "_numerics", "_graphs", "ops", "optimizers")
+parts = [f"{te.__name__}.{name}" for name in names]
 print(any(part in sys.modules for part in parts), {*te.__all__} <= {*dir(te)}, hasattr(te, "other"))
 graph = te.graph
 from transformer_engine.pytorch import *

@@ -125,7 +125,7 @@ def test_shapes_that_do_not_return_get_few_tapes(device):
         for _ in range(12):  # as in a model of twelve layers
             layer(torch.ones(tokens, 8, device=device))
     (forward, _), *_ = (each.tapes for each in layer._chain._plans.values())
-    assert len(forward._replays) == 2 and len(forward._counts) <= tape._MOST_COUNTS
+    assert len(forward._tapes) == 2 and len(forward._counts) <= tape._MOST_COUNTS
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -158,7 +158,7 @@ def test_a_pass_that_hides_from_function_modes(device, monkeypatch):
 
 
 def test_a_backward_pass_that_dynamo_traces_is_not_written(monkeypatch):
-    monkeypatch.setattr(tape, "is_compiling", lambda: True)
+    monkeypatch.setattr(function, "is_compiling", lambda: True)
     monkeypatch.setattr(tape, "_Writer", None)
     with_and_without(lambda: three_steps("cpu"), monkeypatch)
 
@@ -187,7 +187,7 @@ def changed(layer, name, change):
 def test_an_expert_whose_layout_changes_after_calls_that_were_alike(device, change):
     layer, x = te.GroupedLinear(3, 16, 16, device=device), torch.randn(6, 16, device=device)
     want = [layer(x, [1, 2, 3]) for _ in range(3)][-1]
-    assert layer._chain._latest.plan.ready
+    assert layer._chain.latest.plan.ready
     changed(layer, "weight1", change)
     assert all(torch.equal(layer(x, [1, 2, 3]), want) for _ in range(3))
 

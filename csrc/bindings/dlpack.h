@@ -7,6 +7,8 @@
 
 namespace te::dlpack {
 
+constexpr int kCpu = 1;  // a device type
+
 struct TensorView {
   void* data;
   int32_t device_type, device_id;
@@ -15,6 +17,8 @@ struct TensorView {
   uint16_t lanes;
   const int64_t *shape, *strides;
   uint64_t byte_offset;
+
+  char* address() const { return static_cast<char*>(data) + byte_offset; }
 
   DType dtype() const {
     enum { kInt = 0, kUint = 1, kFloat = 2, kBfloat = 4 };

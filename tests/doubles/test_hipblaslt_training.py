@@ -11,6 +11,7 @@ from training import MODES, assert_same_run, error, train, under
 
 import transformer_engine.pytorch as te
 from transformer_engine.common._arch import find
+from transformer_engine.pytorch._backend import ops_for
 
 from .products import LIBRARY, MATMUL, TRITON, served, sizes
 
@@ -89,6 +90,20 @@ def test_routes_in_a_compiled_layer(become, card):
     torch.compiler.reset()
     assert_same_run(run(torch.compile(model, backend="aot_eager", fullgraph=True)), run(model))
     assert served() == LIBRARY
+
+
+@pytest.mark.parametrize(("bias", "routed"), [(False, 0), (True, 1)])
+def test_a_tape_skips_python_only_where_there_is_no_fault(become, bias, routed, monkeypatch):
+    """This release drops a bias."""
+    become("gfx950", "10.1")
+    model, x = (
+        randomized(te.Linear(64, 48, bias=bias, device="cpu")).bfloat16(),
+        torch.randn(32, 64),
+    )
+    want, _, calls = model(x.bfloat16()), model(x.bfloat16()), []
+    real = ops_for(x).gemm
+    monkeypatch.setattr(ops_for(x), "gemm", lambda *operands: calls.append(real(*operands)))
+    assert torch.equal(model(x.bfloat16()), want) and len(calls) == routed
 
 
 def test_trials_are_hidden_from_selective_checkpointing(become):

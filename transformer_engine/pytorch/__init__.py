@@ -78,7 +78,7 @@ from .utils import (
     interleave_glu_tensor,
 )
 
-# Many programs use none of these, which would be a third of the import's time. By name, their modules.
+# Many programs use none of these, a third of the import's time. By name, their modules.
 _ON_FIRST_USE = {
     "Conversion": "_convert",
     "convert": "_convert",

@@ -18,7 +18,6 @@ from .attention._request import Mask, Window, mask_type_of
 from .attention._sequences import FORMATS
 from .constants import CPLoadBalancingStrategy
 from .module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
-from .module._base import is_watched
 
 __all__ = ["TransformerLayer"]
 
@@ -365,7 +364,7 @@ class TransformerLayer(torch.nn.Module):
         self, branch: tuple[Any, ...], x: Tensor, drop_path: float, first: bool | None
     ) -> Tensor:
         mlp = self.layernorm_mlp
-        if self._fuses_residual(mlp) and not is_watched(mlp):
+        if self._fuses_residual(mlp) and not _joint.must_call(mlp):
             out, bias = branch[0], _bias_of(branch)
             if bias is not None and bias.shape != out.shape[-1:]:  # a hook may return any
                 out, bias = out + bias, None

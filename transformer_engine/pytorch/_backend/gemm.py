@@ -7,6 +7,7 @@ known faults, or autotuning, puts gemm_library.py in between.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class _Backend:
     # May raise Unsupported, before it writes anything. True if it gave the work back to `gemm`.
     run: Callable[..., bool | None]
     used: bool = False
+    # Whether `run` hands these operands to the core's `gemm` as they are.
+    is_direct: Callable[[tuple[Any, ...]], bool] = lambda operands: False
 
 
 def _then_bias(run: Callable[..., bool | None], *operands: Any) -> bool | None:
@@ -47,10 +50,12 @@ def _blaslt(device: torch.device, arch: Arch, family: str) -> list[_Backend] | s
     name = native.core.blas_name
     if family != "none" and family not in arch.blaslt_scalings:
         return f"{name}: it has no kernels for {family} scaling on {arch.name}"
-    run, tuned = native.core.gemm, switch("NVTE_GEMM_AUTOTUNE", False)
+    first = _Backend(name, native.core.gemm, is_direct=lambda operands: True)
+    tuned = switch("NVTE_GEMM_AUTOTUNE", False)
     if tuned or arch.gemm_faults or arch.mx_layouts:
-        run = Library(device, arch, family, tuned, gemm).run
-    return [_Backend(name, run), _Backend(name, functools.partial(_then_bias, run))]
+        library = Library(device, arch, family, tuned, gemm)
+        first = _Backend(name, library.run, is_direct=library.is_direct)
+    return [first, _Backend(name, functools.partial(_then_bias, first.run))]
 
 
 def _triton(*operands: Any) -> None:
@@ -83,6 +88,15 @@ def _candidates(device: torch.device, scaling: int) -> tuple[list[_Backend], lis
         else:
             backends += answer
     return backends, reasons
+
+
+def record(operands: tuple[Any, ...]) -> Any:
+    """As `native.record`, for a `gemm` that the library takes as it is."""
+    backends, _ = _candidates(operands[0].device, operands[_SCALING])
+    with contextlib.suppress(native.core.Unsupported):
+        if backends and backends[0].used and backends[0].is_direct(operands):
+            return native.record(native.core.gemm, operands)
+    return None
 
 
 def gemm(*operands: Any) -> None:

@@ -49,17 +49,23 @@ class Library:
         product = Product(*op.sizes(), inputs, out, "none" if op.bias is None else out)
         return first_hit(faults(self._arch, self._version), product)
 
-    def run(self, *operands: Any) -> bool | None:
-        """As a back end of gemm.py."""
+    def _fault(self, operands: tuple[Any, ...]) -> Fault | None:
         a, b, _, _, bias, _, out, _, a_transposed, b_transposed = operands[:10]
         key = (a.shape, b.shape, a.dtype, out.dtype, bias is None, a_transposed, b_transposed)
         try:
-            fault = self._fault_by_shape[key]
+            return self._fault_by_shape[key]
         except KeyError:
             if len(self._fault_by_shape) >= _REMEMBERED_SHAPES:
                 self._fault_by_shape.clear()
             fault = self._fault_by_shape[key] = self._find_fault(Call(*operands))
-        if fault or self._has_mx_layouts or self._tuned:
+            return fault
+
+    def is_direct(self, operands: tuple[Any, ...]) -> bool:
+        return not (self._fault(operands) or self._has_mx_layouts or self._tuned)
+
+    def run(self, *operands: Any) -> bool | None:
+        """As a back end of gemm.py."""
+        if (fault := self._fault(operands)) or self._has_mx_layouts or self._tuned:
             return self._run_with_care(Call(*operands), fault)
         return native.core.gemm(*operands)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -27,6 +29,11 @@ def queue_of(device: torch.device) -> tuple[int, int]:
 def connect(use_exchange_api: bool = True) -> None:
     """Older PyTorch lacks DLPack's exchange API; the core then reads a capsule for each tensor."""
     core.connect(torch.Tensor, torch.utils.dlpack.to_dlpack, _current_stream, use_exchange_api)
+
+
+def record(op: Callable[..., object], operands: tuple[Any, ...]) -> Any:
+    """As the core's. None, with nothing done, unless `op` is one of the core's own functions."""
+    return core.record(op.__name__, operands) if getattr(op, "__self__", None) is core else None
 
 
 def prepare(device: torch.device, arch: Arch) -> None:

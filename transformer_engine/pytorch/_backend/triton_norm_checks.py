@@ -1,6 +1,6 @@
 """The op table's checks in Python, for ops that do not pass through the binding.
 
-The errors are those of csrc/operands.h and csrc/bindings/python.cpp, less the op's name.
+The errors are those of csrc/operands.h and csrc/bindings/reader.h, less the op's name.
 """
 
 from __future__ import annotations

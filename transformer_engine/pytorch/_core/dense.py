@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -247,6 +248,12 @@ class Dense(Stage):
             return None
         weight.grad_added_to_main_grad = True
         return torch.zeros_like(weight)  # Megatron's data-parallel hook waits for some gradient
+
+
+def numbered(stages: Iterable[Stage]) -> list[Stage]:
+    """For one chain, from those of several modules."""
+    count = itertools.count()
+    return [replace(s, index=next(count)) if isinstance(s, Dense) else s for s in stages]
 
 
 def _marked(gradient: Tensor, dy: Operand, own: _Own) -> Tensor:

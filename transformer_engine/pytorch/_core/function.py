@@ -115,15 +115,18 @@ class ChainFunction(torch.autograd.Function):
         plan, tracker, cache = call.plan, call.tracker, call.weight_cache
         slots = NO_SLOTS if tracker is None else tracker.forward_slots(x)
         dtype = plan.setting.dtype
-        given = [as_input(x, dtype), *others]
-        if plan.tapes is None or cache == []:
+        if plan.tapes is None or cache == [] or is_compiling():
+            given = [as_input(x, dtype), *others]
             outputs, saved = _forward_pass(given, call.ops, allocator(given[0]), call, slots)
         else:
-            given += *slots[0], *slots[1]
+            given = [x, *others, *slots[0], *slots[1]]
             for w in cache or ():
                 given += (w.plain, w.data, w.scale_inv, w.data_t, w.scale_inv_t)
             rest = dtype is torch.float32 and _allows_tf32(), call.passes
-            outputs, saved = plan.tapes[0].run(_forward_pass, given, call.ops, rest, call, slots)
+            if (result := plan.tapes[0].again(given, call.ops, rest, plan.ready)) is None:
+                given[0] = as_input(x, dtype)
+                result = plan.tapes[0].run(_forward_pass, given, call.ops, rest, call, slots)
+            outputs, saved = result
         call.weight_cache = None  # the graph must not keep them alive
         if tracker is not None:
             tracker.after_forward(outputs[0])
@@ -146,16 +149,19 @@ def _backward(ctx: Any, grad: Any, *extras: Any) -> tuple[Tensor | None, ...]:
     if call.main_grads is not None:
         call.main_grads.check(plan.gemms)
     slots = NO_SLOTS if tracker is None else tracker.backward_slots(grad)
-    taped = plan.tapes is not None and call.main_grads is None and call.postponed is None
-    given = [as_input(grad, dtype), *extras, *((*slots[0], *slots[1]) if taped else ()), *saved]
+    compiling = is_compiling()
+    taped = plan.tapes and call.main_grads is None and call.postponed is None and not compiling
+    given = [grad, *extras, *((*slots[0], *slots[1]) if taped else ()), *saved]
     del saved
-    if not is_compiling():  # unless the graph is retained, each then goes after its last use
+    if not compiling:  # unless the graph is retained, each then goes after its last use
         ctx.maybe_clear_saved_tensors()
-    if not taped:
-        result = _backward_pass(given, call.ops, allocator(given[0]), call, slots, extras)
-    else:
-        rest = dtype is torch.float32 and _allows_tf32(), call.passes
-        result = plan.tapes[1].run(_backward_pass, given, call.ops, rest, call, slots, extras)
+    rest = taped and (dtype is torch.float32 and _allows_tf32(), call.passes)
+    if not taped or (result := plan.tapes[1].again(given, call.ops, rest, False)) is None:
+        given[0] = as_input(grad, dtype)
+        if taped:
+            result = plan.tapes[1].run(_backward_pass, given, call.ops, rest, call, slots, extras)
+        else:
+            result = _backward_pass(given, call.ops, allocator(given[0]), call, slots, extras)
     if tracker is not None:
         tracker.after_backward(result)
     return None, *result

@@ -9,13 +9,14 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...common._policy import Policy
 from .._backend.device import arch_of
+from .._backend.guards import guard_for
 from .._backend.memory import PLAIN_TYPES
 from .._checks import check_tensor
 from .dense import Dense
@@ -69,12 +70,12 @@ class Chain:
         self.key = repr((width, stages))  # names the chain inside a compiled graph
         # Whether each tensor's shape is checked, and so is part of a plan's key.
         self._checked = [True] + [n not in s.unchecked for s in stages for n in s.parameters(0)]
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._latest = _Latest()
+        self.forget()
 
     def forget(self) -> None:
-        self._plans.clear()
-        self._latest = _Latest()
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self.latest = _Latest()
+        self.epoch = object()  # stands for this chain, with the plans that it makes from now on
 
     def __reduce__(self) -> tuple[Any, ...]:
         return chain_of, (self.width, *self.stages)
@@ -83,14 +84,14 @@ class Chain:
         """`tensors` are the input, then each stage's parameters. `owners` are the module of each
         GEMM, or the one that has them all."""
         plan: Plan
-        plan, kind, present, fit = self._latest
+        plan, kind, present, fit = self.latest
         own = mode, torch.is_grad_enabled(), *map(type, tensors)
         if fit is None or own != kind or not fit(*itertools.compress(tensors, present)):
             before, plan = plan, self._looked_up(mode, tensors)
             present = [t is not None for t in tensors]
             fit = _guard_for(*itertools.compress(tensors, present)) if plan is before else None
             plan = plan._replace(ready=True) if fit else plan
-            self._latest = _Latest(plan, own, present, fit)
+            self.latest = _Latest(plan, own, present, fit)
         for observer in observers:
             plan = observer(plan, owners)
         return plan
@@ -159,8 +160,7 @@ def chain_of(width: int, *stages: Stage) -> Chain:
 
 
 def _guard_for(x: Tensor, *others: Tensor) -> Callable[..., bool] | None:
-    """Dynamo's test, in one native call, that tensors are like these and meet the same dispatch
-    modes. None unless these are distinct, and the others are dense and plain."""
+    """None unless the tensors are distinct, and the others are dense and plain."""
     if torch._C._len_torch_dispatch_stack() or type(x) not in PLAIN_TYPES:
         return None
     if len({*map(id, (x, *others))}) <= len(others):
@@ -172,9 +172,7 @@ def _guard_for(x: Tensor, *others: Tensor) -> Callable[..., bool] | None:
     if shapes[0] not in shapes[1:]:  # or that is a residual
         shapes[0][:-1] = [None] * (x.ndim - 1)
     strides = [[None] * x.ndim, *(list(t.stride()) for t in others)]
-    guards: Any = torch._C._dynamo.guards
-    guard = guards.TensorGuards(x, *others, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
-    return cast("Callable[..., bool]", guard.check)
+    return guard_for((x, *others), shapes, strides)
 
 
 def _grad_dtype(parameter: Tensor | None, dtype: torch.dtype) -> torch.dtype:

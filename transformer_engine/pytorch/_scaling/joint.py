@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core.function import Slots, Tracker
 from .._core.plan import Plan
 from .region import Frame, in_function_forward
+from .scaler import end_to_end
 
 
 class _Trackers:
@@ -19,22 +20,18 @@ class _Trackers:
         self._trackers = trackers
 
     def forward_slots(self, x: Tensor) -> Slots:
-        return _end_to_end([tracker.forward_slots(x) for tracker in self._trackers])
+        return end_to_end(*[tracker.forward_slots(x) for tracker in self._trackers])
 
     def after_forward(self, y: Tensor) -> None:
         for tracker in self._trackers:
             tracker.after_forward(y)
 
     def backward_slots(self, dy: Tensor) -> Slots:
-        return _end_to_end([tracker.backward_slots(dy) for tracker in self._trackers])
+        return end_to_end(*[tracker.backward_slots(dy) for tracker in self._trackers])
 
     def after_backward(self, grads: Sequence[Any]) -> None:
         for tracker in self._trackers:
             tracker.after_backward(grads)
-
-
-def _end_to_end(parts: list[Slots]) -> Slots:
-    return [s for scales, _ in parts for s in scales], [a for _, amaxes in parts for a in amaxes]
 
 
 def joined_tracker(trackers: Sequence[Any]) -> Tracker | None:
@@ -59,4 +56,4 @@ def begin(
         scaler.enabled, scaler.calibrating = frame.enabled, frame.calibrating
     if frame.group is not None and (plan.backward_steps or in_function_forward()):
         frame.region.differentiated.add(frame.group)
-    return trackers[0] if len(trackers) == 1 else joined_tracker(trackers)
+    return joined_tracker(trackers)

@@ -24,11 +24,11 @@ from .timeline import NO_NODES
 _MOST_PASSES = 256  # forward passes that may wait for their backward pass
 _MOST_CALLS = 4096  # in one pass; further ones begin another
 
-_saved_tensor_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
+saved_tensor_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def may_be_repeated() -> bool:
-    return _saved_tensor_hooks(False) is not None or in_function_forward()
+    return saved_tensor_hooks(False) is not None or in_function_forward()
 
 
 class Pass(NamedTuple):
@@ -37,6 +37,11 @@ class Pass(NamedTuple):
     frame: Frame
     scales: Any  # a copy of the delayed forward scales, by slot
     modules: int = 1  # that ran in its chain
+
+
+def frame_to_follow(frame: Frame, first: Pass | None) -> Frame:
+    """In a recomputation: that of the first pass, unless the recomputation has entered its own."""
+    return frame if first is None or frame.recomputes else first.frame
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,7 +61,7 @@ class _Repeats:
 
 
 def _this_call(setting: Pass, in_graph: bool) -> _Call:
-    number, hooks = torch.autograd._get_sequence_nr(), _saved_tensor_hooks(False)
+    number, hooks = torch.autograd._get_sequence_nr(), saved_tensor_hooks(False)
     if hooks is None or (in_function_forward() and not in_graph):
         return _Call(number, None, setting)
     try:
@@ -70,7 +75,7 @@ def _next_call(calls: list[_Call], node: int, earlier: list[_Call]) -> _Call | N
     """The next call that a node repeats, after those in `earlier`."""
     waiting = [call for call in calls if call.segment is None and call.number > node]
     hooked = [call for call in calls if call.segment is not None and call.segment() is not None]
-    if waiting and (_saved_tensor_hooks(False) is None or not hooked):
+    if waiting and (saved_tensor_hooks(False) is None or not hooked):
         return waiting[0]
     if not hooked:
         return None
@@ -90,8 +95,7 @@ class CallLog:
     def frame_for(self, frame: Frame) -> Frame:
         """For a caller without scales: `frame`, or in a recomputation that of the first pass."""
         if in_backward():
-            first = self.find()
-            return frame if first is None or frame.recomputes else first.frame
+            return frame_to_follow(frame, self.find())
         if may_be_repeated():
             self.record(frame, None, False)
         return frame

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,35 +16,45 @@ from . import registry, replay
 from .region import Frame, Region, in_function_forward
 from .state import ScalingState, state_for
 
+_FORWARD, _BACKWARD = operator.attrgetter("forward._slots"), operator.attrgetter("backward._slots")
+
+
+def end_to_end(first: Slots, *others: Slots) -> Slots:
+    """The slots of several GEMMs or modules, as one module with them all has them."""
+    if not others:
+        return first
+    scales, amaxes = zip(first, *others)
+    return [*itertools.chain(*scales)], [*itertools.chain(*amaxes)]
+
 
 class StateTracker:
-    """Lets one call's kernels work straight on the state. `scales` are those of an earlier pass."""
+    """Lets one call's kernels work straight on states. `scales` are those of an earlier pass."""
 
-    __slots__ = ("_records", "_region", "_scales", "_state")
+    __slots__ = ("_records", "_region", "_scales", "_states")
 
     def __init__(
-        self, state: ScalingState, region: Region, records: bool, scales: Sequence[Any] | None
+        self, states: dict[ScalingState, None], region: Region, records: bool, scales: Any
     ) -> None:
-        self._state, self._region, self._records, self._scales = state, region, records, scales
+        self._states, self._region, self._records, self._scales = states, region, records, scales
 
     def forward_slots(self, x: torch.Tensor) -> Slots:
-        scales, amaxes = self._state.forward._slots
+        slots = end_to_end(*map(_FORWARD, self._states))
         if self._records:
-            self._region.states[self._state] = None
-            return scales, amaxes
-        return self._scales or scales, (None,) * len(amaxes)
+            self._region.states |= self._states
+            return slots
+        return self._scales or slots[0], (None,) * len(slots[1])
 
     @property
     def recording(self) -> ScalingState | None:
         """The state that takes this call's forward amaxes. It need not be the module's own."""
-        return self._state if self._records else None
+        return next(iter(self._states)) if self._records else None
 
     def after_forward(self, y: torch.Tensor) -> None:
         """The region's end updates the scales."""
 
     def backward_slots(self, dy: torch.Tensor) -> Slots:
-        self._region.states[self._state] = None
-        return self._state.backward._slots
+        self._region.states |= self._states
+        return end_to_end(*map(_BACKWARD, self._states))
 
     def after_backward(self, grads: Sequence[Any]) -> None:
         self._region.finish_after_backward()
@@ -53,6 +65,7 @@ class Scaler:
         self.gemms, self.state, self.log = gemms, state, replay.CallLog()
         self.recording: ScalingState | None = None  # takes the amaxes of a compiled call under way
         self.enabled = self.calibrating = False  # as in its latest eager call
+        self.decided: Any = None  # what start.py may do again
         self.announced: Any = None  # the recipe of a state that a framework is about to load
         self.custom: dict[Any, Policy] = {}  # with the quantizers that a custom recipe gave it
         self._serial = serial = registry.add(self)
@@ -99,7 +112,7 @@ class Scaler:
         if state is None:
             return None
         frame.region.trains |= trains
-        return StateTracker(state, frame.region, trains or frame.trains, None)
+        return StateTracker({state: None}, frame.region, trains or frame.trains, None)
 
     def repeat(
         self, frame: Frame, device: torch.device, first: replay.Pass | None
@@ -110,4 +123,4 @@ class Scaler:
             return None
         region = (first and first.frame.region) or frame.region
         region.finish_after_backward()  # asked here, it waits for the outer pass, not a segment's
-        return StateTracker(state, region, False, None if first is None else first.scales)
+        return StateTracker({state: None}, region, False, None if first is None else first.scales)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -13,24 +13,23 @@ from .._backend.reference.update_scales import advance, amax_of, scale_for
 from .._tracing import under_compiled_autograd
 from .state import Scales, ScalingState
 
+_KEY, _FORWARD, _BACKWARD, _HISTORY, _SCALE = map(
+    operator.attrgetter, ("key", "forward", "backward", "amax_history", "scale")
+)
 
-def update(states: Iterable[ScalingState], forward: bool) -> None:
+
+def update(states: Sequence[ScalingState], forward: bool) -> None:
     """One launch for each recipe. Slots that saw nothing do not change."""
-    batches: dict[Any, list[ScalingState]] = {}
-    for state in states:
-        batches.setdefault(state.key, []).append(state)
-    for (_, _, device), batch in batches.items():
-        sides, histories, scales = [], [], []
-        for state in batch:
-            sides.append(side := state.forward if forward else state.backward)
-            histories.append(side.amax_history)
-            scales.append(side.scale)
-        _, margin, amax_algorithm, scale_algorithm, _ = state.history
+    for key in (keys := dict.fromkeys(map(_KEY, states))):
+        batch = states if len(keys) == 1 else [state for state in states if state.key == key]
+        sides, device = [*map(_FORWARD if forward else _BACKWARD, batch)], key[2]
+        _, margin, amax_algorithm, scale_algorithm, _ = batch[-1].history
         if callable(amax_algorithm) or scale_algorithm is not None:
-            _update_by_functions(sides, state)
+            _update_by_functions(sides, batch[-1])
         elif device.type != "meta":
+            histories, scales = [*map(_HISTORY, sides)], [*map(_SCALE, sides)]
             most_recent = amax_algorithm == "most_recent"
-            ops_on(device).update_scales(histories, scales, side._max, margin, most_recent)
+            ops_on(device).update_scales(histories, scales, sides[-1]._max, margin, most_recent)
 
 
 def discard(states: Iterable[ScalingState]) -> None:

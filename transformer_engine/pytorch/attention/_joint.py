@@ -18,15 +18,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._backend import ops_for
 from .._backend.device import compute_dtype
 from .._backend.memory import PLAIN_TYPES
 from .._checks import check_tensor
-from .._core.dense import Dense
+from .._core.dense import Dense, numbered
 from .._core.function import Call, apply_eagerly
 from .._core.norm import Norm
-from .._core.plan import Chain, Mode, chain_of
-from .._scaling import joint, region
+from .._core.plan import Chain, chain_of
+from .._scaling import region, replay
+from .._scaling.start import start
 from .._tracing import never_compile
 from ..module import LayerNormLinear, LayerNormMLP, Linear
 from ..module._base import is_watched
@@ -68,12 +68,11 @@ def run(
         return None
     check_tensor("hidden_states", x)
     qkv, proj, frame = linears[0], linears[1], region.local.thread.frame
-    recomputing = region.in_backward()
-    if earlier := recomputing and qkv._scaler.log.find(peek=True):
+    if earlier := region.in_backward() and qkv._scaler.log.find(peek=True):
         if earlier.modules != len(linears):
             return None
-        frame = frame if frame.recomputes else earlier.frame
-    elif _must_call(attention._modules["core_attention"], *linears, *([attention] if mlp else ())):
+        frame = replay.frame_to_follow(frame, earlier)
+    elif must_call(attention._modules["core_attention"], *linears, *([attention] if mlp else ())):
         return None
     if frame.policy is not None and (frame.policy.fp8_attention or not frame.policy.is_uniform):
         return None
@@ -85,7 +84,7 @@ def run(
 
     norm = qkv._named(_NORM) if attention.input_layernorm else []
     tensors = [x, *norm, *qkv._weight_and_bias()]
-    dtype, mixed = compute_dtype(x)
+    dtype = compute_dtype(x)[0]
     trains = torch.is_grad_enabled() and (
         x.requires_grad or any(t is not None and t.requires_grad for t in tensors)
     )
@@ -97,14 +96,18 @@ def run(
     if mlp is not None:
         tensors += mlp._block_tensors()
 
-    mode = Mode(frame.policy, frame.enabled, frame.enabled and first is not None, dtype, mixed)
-    plan = chain.plan(mode, tensors, (qkv, proj, mlp, mlp) if mlp else linears)  # by GEMM
-    caches = [] if first is None else [m._weight_cache(plan.setting, first) for m in linears]
-    if mode.caches_weights and any(caches) and not all(caches) and not earlier:
+    if (
+        first is not None
+        and not first
+        and frame.enabled
+        and not earlier
+        and _caches_differ(linears)
+    ):
         return None
-    firsts = [module._scaler.log.find() for module in linears] if recomputing else ()
-    call = Call(plan, ops_for(x), joint.begin(linears, frame, firsts, plan, x), passes=passes)
-    if mode.caches_weights:
+    call = start(linears, chain, tensors, first is not None)
+    call.passes = passes
+    caches = [] if first is None else [m._weight_cache(call.plan.setting, first) for m in linears]
+    if call.plan.setting.caches_weights:
         y = _with_cached_weights(call, tensors, linears, caches)
     else:
         y = apply_eagerly(call, *tensors)
@@ -130,7 +133,8 @@ def _linears(attention: Any, mlp: Any) -> Sequence[Any]:
     return linears
 
 
-def _must_call(*parts: Any) -> bool:
+def must_call(*parts: Any) -> bool:
+    """Whether a hook, a patch or a compiled form of one of them would be missed."""
     for part in parts:
         if type(part).forward not in OWN_FORWARDS or part._compiled_call_impl is not None:
             return True
@@ -147,9 +151,7 @@ def _chain_for(qkv: Chain, layout: tuple[Any, ...], proj: Chain, mlp: Chain | No
             return None
         stages[0] = replace(stages[0], shares_input=True)
         stages += [replace(s, adds_skip=True) if isinstance(s, Norm) else s for s in mlp.stages]
-    count = itertools.count()
-    stages = [replace(s, index=next(count)) if isinstance(s, Dense) else s for s in stages]
-    return chain_of(qkv.width, *stages)
+    return chain_of(qkv.width, *numbered(stages))
 
 
 def _passes(
@@ -193,6 +195,12 @@ def _choose(
         parts = [x.new_empty((*x.shape[:2], *own), dtype=dtype) for own in heads]
     q, k, v = (part.detach().requires_grad_(trains) for part in parts)
     return _backends.choose(q, k, v, request).passes(q, k, v, request)
+
+
+def _caches_differ(linears: Sequence[Any]) -> bool:
+    """A chain either uses the FP8 weights of all its modules, or makes them all."""
+    kept = (module._cached_weights for module in linears)
+    return len({key if weights else None for key, weights in kept}) > 1
 
 
 def _with_cached_weights(call: Call, tensors: Any, linears: Sequence[Any], caches: Any) -> Any:

@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from .._backend import ops_for
-from .._backend.device import compute_dtype
 from .._checks import check_choice
 from .._checks import prepared_input as prepared_input
 from .._core.dense import MainGrads
-from .._core.function import Call, apply_eagerly
+from .._core.function import apply_eagerly
 from .._core.operand import Operand
-from .._core.plan import Chain, Mode
+from .._core.plan import Chain
 from .._core.postponed import Backlog, Postponed
 from .._core.stage import Setting
-from .._scaling import custom, extra_state, joint, region
+from .._scaling import extra_state
 from .._scaling.scaler import Scaler
+from .._scaling.start import start
 from .._scaling.state import ScalingState
 from ..tensor._edges import Edges
 
@@ -205,26 +204,14 @@ class GemmModule(ChainModule):
     def _run_eagerly(
         self, chain: Chain, tensors: Sequence[Any], first: bool | None, edges: Edges | None
     ) -> Any:
-        x, frame, scaler = tensors[0], region.local.thread.frame, self._scaler
-        recomputing = region.in_backward()
-        earlier = scaler.log.find() if recomputing else None
-        if earlier is not None and not frame.recomputes:
-            frame = earlier.frame
-        if frame.policy is not None and frame.policy.factory is not None:
-            frame = custom.resolved(frame, scaler, *self._roles())
-
-        caches = frame.enabled and first is not None
-        mode = Mode(frame.policy, frame.enabled, caches, *compute_dtype(x))
-        plan = chain.plan(mode, tensors, (self,))
-        firsts = (earlier,) if recomputing else ()
-        call = Call(plan, ops_for(x), joint.begin((self,), frame, firsts, plan, x))
+        call = start((self,), chain, tensors, first is not None)
         if self._backlog is not None:
             call.postponed = Postponed(self._backlog, (None, *tensors[1:]))
         if self.fuse_wgrad_accumulation:
-            call.main_grads = MainGrads.of(plan.gemms, tensors, accumulate=first is not True)
+            call.main_grads = MainGrads.of(call.plan.gemms, tensors, accumulate=first is not True)
         if first is not None:
-            call.weight_cache = self._weight_cache(plan.setting, first)
-        if edges is not None and frame.enabled:
+            call.weight_cache = self._weight_cache(call.plan.setting, first)
+        if edges is not None and call.plan.setting.enabled:
             return edges.around(call, tensors)
         return apply_eagerly(call, *tensors)
 

@@ -20,7 +20,7 @@ from .._core.dense import MainGrads
 from .._core.function import Call, apply_eagerly
 from .._core.plan import Chain, Mode
 from .._core.postponed import Postponed
-from .._scaling import custom, joint, region
+from .._scaling import custom, joint, region, replay
 from ._joining import by_gemm, joined
 
 Shape = tuple[int, ...]
@@ -125,8 +125,7 @@ def _run_chain(
 ) -> Tensor:
     frame = region.local.thread.frame if linears else region.OFF
     firsts = [op._scaler.log.find() for op in linears] if region.in_backward() else []
-    if firsts and firsts[0] is not None and not frame.recomputes:
-        frame = firsts[0].frame
+    frame = replay.frame_to_follow(frame, firsts[0]) if firsts else frame
     if frame.policy is None or frame.recipe is None or not frame.recipe.custom():
         return _run_under(frame, pieces, dtype, tensors, linears, firsts)
 
@@ -134,7 +133,7 @@ def _run_chain(
     x = tensors[0]
     for index, (op, (own, at)) in enumerate(zip(linears, by_gemm(pieces))):
         first = firsts[index : index + 1]
-        its = first[0].frame if first and first[0] and not frame.recomputes else frame
+        its = replay.frame_to_follow(frame, first[0]) if first else frame
         if its.policy is not None and its.policy.factory is not None:
             its = custom.resolved(its, op._scaler, *op._roles())
         x = _run_under(its, own, dtype, (x, *tensors[at]), [op], first)

@@ -6,7 +6,7 @@ import functools
 import itertools
 from dataclasses import replace
 
-from .._core.dense import Dense
+from .._core.dense import Dense, numbered
 from .._core.plan import BY_KEY, Chain, chain_of
 from .._core.stage import Stage
 from ._activation_stages import Scaled
@@ -21,10 +21,7 @@ def piece_of(*stages: Stage) -> Chain:
 @functools.lru_cache(maxsize=1024)
 def joined(width: int, pieces: tuple[str, ...]) -> Chain:
     stages: list[Stage] = []
-    gemms = 0
-    for stage in (stage for key in pieces for stage in BY_KEY[key].stages):
-        if isinstance(stage, Dense):
-            stage, gemms = replace(stage, index=gemms), gemms + 1
+    for stage in numbered(stage for key in pieces for stage in BY_KEY[key].stages):
         before = stages[-1] if stages else None
         if isinstance(stage, GroupedProduct) and isinstance(before, Scaled) and before.is_remade:
             stage = replace(stage, remakes=before, save_original_input=True)
