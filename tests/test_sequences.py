@@ -129,7 +129,8 @@ def made(device, monkeypatch):
 
 
 def test_small_temporaries_share_an_allocation(device, made):
-    mlp, x = te.LayerNormMLP(32, 48, device=device), torch.randn(16, 32, device=device)
+    mlp = te.LayerNormMLP(32, 48, device=device).bfloat16()
+    x = torch.randn(16, 32, device=device).bfloat16()
     with torch.no_grad(), under("current"):
         results = [mlp(x) for _ in range(3)]
     assert [id(each()) for each in made[0]] == [id(None), id(results[-1])]

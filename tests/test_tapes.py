@@ -113,8 +113,9 @@ def test_a_replay_frees_each_tensor_after_its_last_use(device, monkeypatch):
         gemm(*operands)
 
     with torch.no_grad():
-        mlp(x), mlp(x)
         monkeypatch.setattr(ops_for(x), "gemm", watched)
+        mlp(x), mlp(x)
+        inputs.clear(), alive.clear()
         mlp(x)
     assert alive == [False]
 

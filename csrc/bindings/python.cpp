@@ -58,12 +58,9 @@ PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   }
 }
 
-py::tuple version_of_blas(int device, uintptr_t stream) try {
+py::tuple version_of_blas(int device, uintptr_t stream) {
   const auto [major, minor, patch] = blas_version({device, reinterpret_cast<void*>(stream)});
   return py::make_tuple(major, minor, patch);
-} catch (const Unsupported& error) {
-  PyErr_SetString(unsupported_error.ptr(), error.what());
-  throw py::error_already_set();
 }
 
 bool stream_is_capturing(int device, uintptr_t stream) {
@@ -85,7 +82,7 @@ PYBIND11_MODULE(_native, module) {
   module.doc() = "The native ops. Their operands are in transformer_engine/common/_op_table.py.";
   if (PyModule_AddFunctions(module.ptr(), te::methods)) throw py::error_already_set();
   te::unsupported_error =
-      py::exception<te::Unsupported>(module, "Unsupported", PyExc_RuntimeError).release();
+      py::register_local_exception<te::Unsupported>(module, "Unsupported", PyExc_RuntimeError);
   module.attr("platform") = te::kPlatformName;
   module.attr("runtime_major") = te::kRuntimeMajor;
   module.attr("targets") = TE_TARGETS;

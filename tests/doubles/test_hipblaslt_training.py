@@ -106,6 +106,14 @@ def test_a_tape_skips_python_only_where_there_is_no_fault(become, bias, routed, 
     assert torch.equal(model(x.bfloat16()), want) and len(calls) == routed
 
 
+def test_a_tape_with_products_that_the_library_declines(become):
+    become("gfx942").set(algorithms=0)
+    model, x = te.Linear(32, 32, device="cpu"), torch.randn(16, 32, requires_grad=True)
+    runs = [(y := model(x), *torch.autograd.grad(y, (x, model.weight), y)) for _ in range(3)]
+    assert_same_run(runs[0], runs[2])
+    assert served() == TRITON
+
+
 def test_trials_are_hidden_from_selective_checkpointing(become):
     """It would keep the trial's casts, and hand one to the model in the recomputation."""
     become("gfx950")
