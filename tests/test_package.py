@@ -47,7 +47,7 @@ import transformer_engine.pytorch as te
 names = ("_convert", "_numerics", "_graphs", "ops", "optimizers")
 parts = [f"{te.__name__}.{name}" for name in names]
 print(any(part in sys.modules for part in parts), {*te.__all__} <= {*dir(te)}, hasattr(te, "other"))
-graph = te.graph
+graph, _ = te.graph, te.cpp_extensions.general_gemm
 from transformer_engine.pytorch import *
 print(all(part in sys.modules for part in parts))
 print(graph.make_graphed_callables is make_graphed_callables)

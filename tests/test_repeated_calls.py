@@ -6,7 +6,9 @@ import functools
 import pytest
 import torch
 from test_joint import KINDS, new_layer
-from torch.utils.checkpoint import checkpoint
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from training import RECIPES, assert_same_run, batch, scales_of, under
 
 import transformer_engine.pytorch as te
@@ -96,6 +98,12 @@ def in_a_function(model, x):
     return Outer.apply(x).detach()
 
 
+def selectively(model, x):
+    """Its modes count the ops of both passes."""
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return checkpoint(model, x, use_reentrant=False, context_fn=contexts)
+
+
 CHANGES = {
     "no_grad": inside(lambda x: torch.no_grad()),
     "inference_mode": inside(lambda x: torch.inference_mode()),
@@ -105,6 +113,7 @@ CHANGES = {
     "another recipe": scoped(recipe=RECIPES["block"]),
     "another history": scoped(recipe=recipe.DelayedScaling(amax_history_len=3)),
     "checkpoint": calling(functools.partial(checkpoint, use_reentrant=False)),
+    "selective": calling(selectively),
     "reentrant": calling(functools.partial(checkpoint, use_reentrant=True)),
     "in a function": calling(in_a_function),
     "first microbatch": calling(lambda model, x: model(x, is_first_microbatch=True)),
@@ -173,6 +182,27 @@ def test_a_call_that_differs_from_evaluations(device, mode, change, monkeypatch)
         return trace
 
     with_and_without(run, monkeypatch)
+
+
+def test_a_function_after_calls_in_inference_mode(device, afresh):
+    """Neither has forward-mode AD, but a function's call may be repeated."""
+    layer, x = te.Linear(32, 32, device=device), batch(0, device)
+    with torch.inference_mode():
+        layer(x), layer(x), layer(x)
+    afresh.clear()
+    in_a_function(layer, x)
+    assert afresh
+
+
+def test_tracing_after_calls_that_were_alike():
+    layer, (x, other) = te.Linear(32, 32, device="cpu"), torch.randn(2, 8, 32)
+    with torch.no_grad():
+        want = [layer(x) for _ in range(3)][-1]
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            assert type(layer(x)) is FakeTensor
+        graph = make_fx(layer)(x)
+        got, _ = graph(x), graph(other)
+    assert torch.equal(got, want)
 
 
 def test_autocast_to_one_dtype_and_then_to_another(device):

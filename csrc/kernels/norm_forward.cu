@@ -180,7 +180,7 @@ void normalize(const NormForward& a, const Queue& queue) {
                     ahead};
   run(norm_forward_kernel<T>, ceil_div(a.m, shape.per_block), shape.threads(), queue, p);
   if (a.out) return quantize_out(a, queue);
-  drain(Normalize<T>{{}, a.total ? p.total : p.x, affine, p.mean, p.rstd}, a, queue, amax);
+  drain(Normalize<T>{{}, a.total ? p.total : p.x, affine, p.mean, p.rstd}, a, queue, bool(amax));
 }
 
 }  // namespace

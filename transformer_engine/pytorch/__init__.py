@@ -85,7 +85,7 @@ _ON_FIRST_USE = {
     "NumericsReport": "_numerics",
     "TensorNumerics": "_numerics",
     "make_graphed_callables": "graph",
-    **{name: name for name in ("graph", "ops", "optimizers")},
+    **{name: name for name in ("cpp_extensions", "graph", "ops", "optimizers")},
 }
 
 
@@ -102,6 +102,7 @@ def __dir__() -> list[str]:
 
 
 if _typing.TYPE_CHECKING:
+    from . import cpp_extensions as cpp_extensions
     from . import ops, optimizers
     from ._convert import Conversion, convert
     from ._numerics import NumericsReport, TensorNumerics

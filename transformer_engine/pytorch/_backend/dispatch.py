@@ -41,14 +41,7 @@ def _default_ops(device: torch.device) -> Any:
     native.prepare(device, arch)
     report.note("kernels", f"native {native.core.platform} core ({arch.name})")
     ops = {name: getattr(native.core, name) for name in (*ALL_OPS, "upload", "Sequence")}
-
-    def record(op: Callable[..., None], operands: tuple[Any, ...]) -> Any:
-        """If an op is no more than a call of the core, run it so that a Sequence can repeat it."""
-        if op is gemm.gemm:
-            return gemm.record(operands)
-        return native.record(op, operands)
-
-    return SimpleNamespace(**{**ops, "gemm": gemm.gemm, "record": record})
+    return SimpleNamespace(**{**ops, "gemm": gemm.gemm, "record": gemm.record})
 
 
 def _with_triton_norms(ops: Any, asked: list[str], device: torch.device) -> Any:

@@ -7,7 +7,6 @@ known faults, or autotuning, puts gemm_library.py in between.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -90,13 +89,13 @@ def _candidates(device: torch.device, scaling: int) -> tuple[list[_Backend], lis
     return backends, reasons
 
 
-def record(operands: tuple[Any, ...]) -> Any:
-    """As `native.record`, for a `gemm` that the library takes as it is."""
-    backends, _ = _candidates(operands[0].device, operands[_SCALING])
-    with contextlib.suppress(native.core.Unsupported):
+def record(op: Callable[..., object], operands: tuple[Any, ...]) -> Any:
+    """As `native.record`, also for a `gemm` that the library gets as it is."""
+    if op is gemm:
+        backends, _ = _candidates(operands[0].device, operands[_SCALING])
         if backends and backends[0].used and backends[0].is_direct(operands):
-            return native.record(native.core.gemm, operands)
-    return None
+            op = native.core.gemm
+    return native.record(op, operands)
 
 
 def gemm(*operands: Any) -> None:

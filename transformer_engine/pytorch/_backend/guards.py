@@ -10,8 +10,8 @@ from torch import Tensor
 
 
 def guard_for(tensors: Sequence[Tensor], shapes: Any, strides: Any) -> Callable[..., bool]:
-    """It compares types, dtypes, devices, `requires_grad`, and what the dispatcher would do with
-    each, this thread's modes included. A size or a stride that is None may be any."""
+    """It compares types, dtypes, devices, `requires_grad` and dispatch keys, but misses some
+    dispatch modes. A size or a stride that is None may be any."""
     guards: Any = torch._C._dynamo.guards
     guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
     return cast("Callable[..., bool]", guard.check)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -32,8 +33,12 @@ def connect(use_exchange_api: bool = True) -> None:
 
 
 def record(op: Callable[..., object], operands: tuple[Any, ...]) -> Any:
-    """As the core's. None, with nothing done, unless `op` is one of the core's own functions."""
-    return core.record(op.__name__, operands) if getattr(op, "__self__", None) is core else None
+    """Run one of the core's own ops so that a Sequence can repeat it. None, with nothing done, for
+    another function, or for operands that an ordinary call has to decline or complain of."""
+    if getattr(op, "__self__", None) is core:
+        with contextlib.suppress(core.Unsupported, TypeError, ValueError):
+            return core.record(op.__name__, operands)
+    return None
 
 
 def prepare(device: torch.device, arch: Arch) -> None:

@@ -150,18 +150,20 @@ def _backward(ctx: Any, grad: Any, *extras: Any) -> tuple[Tensor | None, ...]:
         call.main_grads.check(plan.gemms)
     slots = NO_SLOTS if tracker is None else tracker.backward_slots(grad)
     compiling = is_compiling()
-    taped = plan.tapes and call.main_grads is None and call.postponed is None and not compiling
-    given = [grad, *extras, *((*slots[0], *slots[1]) if taped else ()), *saved]
+    plain = call.main_grads is None and call.postponed is None and not compiling
+    tapes = plan.tapes[1] if plain and plan.tapes is not None else None
+    given = [grad, *extras, *(() if tapes is None else (*slots[0], *slots[1])), *saved]
     del saved
     if not compiling:  # unless the graph is retained, each then goes after its last use
         ctx.maybe_clear_saved_tensors()
-    rest = taped and (dtype is torch.float32 and _allows_tf32(), call.passes)
-    if not taped or (result := plan.tapes[1].again(given, call.ops, rest, False)) is None:
+    if tapes is None:
         given[0] = as_input(grad, dtype)
-        if taped:
-            result = plan.tapes[1].run(_backward_pass, given, call.ops, rest, call, slots, extras)
-        else:
-            result = _backward_pass(given, call.ops, allocator(given[0]), call, slots, extras)
+        result = _backward_pass(given, call.ops, allocator(given[0]), call, slots, extras)
+    else:
+        rest = dtype is torch.float32 and _allows_tf32(), call.passes
+        if (result := tapes.again(given, call.ops, rest, False)) is None:
+            given[0] = as_input(grad, dtype)
+            result = tapes.run(_backward_pass, given, call.ops, rest, call, slots, extras)
     if tracker is not None:
         tracker.after_backward(result)
     return None, *result

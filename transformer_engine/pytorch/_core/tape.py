@@ -53,7 +53,7 @@ class Tapes:
     def again(self, given: list[Any], ops: Any, setting: object, checked: bool) -> Any:
         """Replay the latest tape. None, with nothing done, unless all is as it was for that one.
         `checked`: the caller knows that the parameters are plain and dense."""
-        if self._latest is not None:
+        if self._latest is not None and not torch._C._len_torch_dispatch_stack():
             replay, fit, kind = self._latest
             like = given[0]
             if fit(like) and not like.data_ptr() & 15 and kind == _kind(given, setting):
@@ -183,7 +183,7 @@ class _Writer(TorchFunctionMode):
             text = f"[{', '.join(map(self._christen, made))}] = {text}"
         elif made is not None:
             text = f"{self._christen(made)} = {text}"
-        self._lines.append(Line(text, self._mentioned, native))
+        self._lines.append(Line(text, native, self._mentioned))
         self._mentioned = set()
 
     def _christen(self, made: Tensor | None) -> str:

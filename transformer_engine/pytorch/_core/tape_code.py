@@ -44,37 +44,37 @@ class Launch(NamedTuple):
 
 class Line(NamedTuple):
     text: str
-    places: set[int]  # of the tensors that it mentions; in `body_of`, of those that it is last to
-    native: Allocation | Launch | None = None
+    native: Allocation | Launch | None
+    places: set[int]  # of the tensors that it mentions
 
 
 def body_of(
     lines: Sequence[Line], kept: set[int], spare: int, ops: Any, constant: Callable[[Any], str]
 ) -> Iterator[str]:
     """`kept` are the places of the results, and `spare` one that no line uses."""
-    needed, ordered = set(kept), []
+    needed, steps = set(kept), []
     for line in reversed(lines):
-        ordered.append(line._replace(places=line.places - needed))
+        steps.append((line, line.places - needed))
         needed |= line.places
-    for _, group in itertools.groupby(reversed(ordered), lambda line: line.native is None):
+    for _, group in itertools.groupby(reversed(steps), lambda step: step[0].native is None):
         own, indent = list(group), ""
-        if any(isinstance(line.native, Launch) for line in own):
+        if any(isinstance(line.native, Launch) for line, _ in own):
             yield f"if ops is not {constant(ops)} or not {constant(_joined(own, spare, ops))}(t):"
             indent = "    "
-        for line in own:
+        for line, last_used in own:
             yield indent + line.text
-            yield from (f"{indent}t[{place}] = None" for place in line.places)
+            yield from (f"{indent}t[{place}] = None" for place in last_used)
 
 
-def _joined(lines: list[Line], spare: int, ops: Any) -> Any:
-    sequence, dropped = ops.Sequence(), set().union(*(line.places for line in lines))
-    made = [line.native for line in lines if isinstance(line.native, Allocation)]
+def _joined(steps: list[tuple[Line, set[int]]], spare: int, ops: Any) -> Any:
+    sequence, dropped = ops.Sequence(), set().union(*(last_used for _, last_used in steps))
+    made = [line.native for line, _ in steps if isinstance(line.native, Allocation)]
     small = [each for each in made if each.place in dropped and each.bytes <= _MOST_CARVED_BYTES]
     *offsets, size = itertools.accumulate((each.bytes for each in small), initial=0)
     carved = {each.place: offset for each, offset in zip(small, offsets)}
     if carved:
         sequence.allocate(spare, small[0].function, ((size,), (1,), torch.uint8))
-    for _, last_used, native in lines:
+    for (_, native, _), last_used in steps:
         if isinstance(native, Launch):
             sequence.launch(*native)
         elif native and native.place in carved:

@@ -28,7 +28,8 @@ def end_to_end(first: Slots, *others: Slots) -> Slots:
 
 
 class StateTracker:
-    """Lets one call's kernels work straight on states. `scales` are those of an earlier pass."""
+    """Lets one call's kernels work straight on states. There are several only if all record, and
+    have no `scales` from an earlier pass."""
 
     __slots__ = ("_records", "_region", "_scales", "_states")
 

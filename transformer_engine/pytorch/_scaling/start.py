@@ -31,7 +31,7 @@ class _Decided(NamedTuple):
     """For a first pass that will not be repeated. With delayed scaling, it is one that trains."""
 
     kind: tuple[Any, ...]
-    fit: Callable[..., bool]  # the chain's guard, which also knows the dispatch modes
+    fit: Callable[..., bool]  # the chain's guard of its tensors
     present: Sequence[bool]
     plan: Plan
     ops: Any
@@ -42,10 +42,11 @@ def start(modules: Sequence[Any], chain: Chain, tensors: Sequence[Any], caches: 
     """`caches`: whether FP8 weights are kept from one microbatch to the next."""
     frame, scaler = region.local.thread.frame, modules[0]._scaler
     kind = (
-        [*map(_OF_MODULE, modules)],
+        before := [*map(_OF_MODULE, modules)],
         [*map(type, tensors)],
-        (chain.epoch, planning.observers, caches, _OF_FRAME(frame), torch.is_grad_enabled()),
-        (_task(), _hooks(False), _has_forward_mode(), _autocasts() and compute_dtype(tensors[0])),
+        (chain.epoch, planning.observers, caches, _OF_FRAME(frame), _task(), _hooks(False)),
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _has_forward_mode()),
+        _autocasts() and compute_dtype(tensors[0]),
     )
     if scaler.decided is not None:
         known, fit, present, plan, ops, states = scaler.decided
@@ -58,7 +59,9 @@ def start(modules: Sequence[Any], chain: Chain, tensors: Sequence[Any], caches: 
             return Call(plan, ops, StateTracker(states, frame.region, True, None))
 
     call = _afresh(modules, chain, tensors, caches, frame)
-    if call.plan.ready and not (region.in_backward() or replay.may_be_repeated()):
+    # What has changed a module's state cannot stand for a later call, which would have to as well.
+    is_steady = call.plan.ready and before == [*map(_OF_MODULE, modules)]
+    if is_steady and not (region.in_backward() or replay.may_be_repeated()):
         scaler.decided = _for_next_time(modules, chain, frame, kind, call) or scaler.decided
     return call
 
@@ -86,8 +89,6 @@ def _for_next_time(
     if plan is not call.plan or fit is None:  # another thread came in between
         return None
     if planning.observers or plan.setting.policy is not frame.policy:  # as under a custom recipe
-        return None
-    if kind[0] != [*map(_OF_MODULE, modules)]:  # the next call would have to change them again
         return None
     if call.tracker is not None and not (torch.is_grad_enabled() or frame.calibrating):
         return None
