@@ -163,8 +163,9 @@ def _store(
     total: tl.tensor, bias: tl.tensor, addend: tl.tensor, out: tl.tensor,
     row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor,
 ) -> None:  # fmt: skip
+    """`m` is None if the tile is whole."""
     place = row[:, None] * n + column[None, :]
-    mask = (row < m)[:, None] & (column < n)[None, :]
+    mask = None if m is None else (row < m)[:, None] & (column < n)[None, :]
     if bias is not None:
         total += tl.load(bias + column, column < n).to(tl.float32)[None, :]
     if addend is not None:
@@ -246,5 +247,5 @@ def block_kernel(
             y = tl.load(b + right * k + start + in_b)
         second = _add_scaled(second, tl.dot(x, tl.trans(y)), x_scale, y_scale)
 
-    _store(first, bias, addend, out, top + down, left + across, m, n)
-    _store(second, bias, addend, out, bottom + down, right + across, m, n)
+    _store(first, bias, addend, out, top + down, left + across, None, n)
+    _store(second, bias, addend, out, bottom + down, right + across, None, n)
