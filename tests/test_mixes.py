@@ -9,7 +9,6 @@ import io
 import os
 import random
 from typing import NamedTuple
-from unittest import mock
 
 import graph_double
 import pytest
@@ -18,7 +17,7 @@ import torch._functorch.config
 import torch.utils.checkpoint
 from stream_double import streams_on
 from torch._functorch import config as functorch_config
-from training import RECIPES, error, scales_of
+from training import RECIPES, error, misaligned, scales_of, without_tapes
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
@@ -66,7 +65,7 @@ VIEWS = {
     "transposed": lambda x: x.transpose(0, 2).contiguous().transpose(0, 2),
     "sliced": lambda x: torch.cat((x, x), -1)[..., : x.shape[-1]],
     "stepped": lambda x: x.repeat_interleave(2, -1)[..., ::2],
-    "unaligned": lambda x: torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape),
+    "unaligned": misaligned,
 }
 
 LESS_MEMORY = {
@@ -296,7 +295,7 @@ def test_a_mix_of_features_equals_the_plain_run(device, seed, monkeypatch):
     print(problem, features, sep="\n")
     # A cached weight keeps the delayed scale of the first microbatch, so that is no plain run.
     plain = Features(caches_weights=features.caches_weights and problem.recipe in DELAYED)
-    with mock.patch.object(tape, "raw_allocator", lambda like: None):
+    with without_tapes():
         wanted = list(Trainer(problem, plain, device).run())
     monkeypatch.setattr(tape, "_FIRST_WAIT", 1)  # so that any pass that repeats is replayed
     monkeypatch.setattr(tape, "_LONGER_WAIT", 0)

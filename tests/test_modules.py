@@ -4,7 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import cpu_as
-from training import MODES, RECIPES, assert_same_run, error, scales_of, small_model, train, under
+from training import (
+    MODES,
+    RECIPES,
+    assert_same_run,
+    error,
+    misaligned,
+    scales_of,
+    small_model,
+    train,
+    under,
+)
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
@@ -68,7 +78,7 @@ def test_native_kernels_train_like_the_reference(kernels, mode):
 VIEWS = {
     "transposed": lambda x: x.T.contiguous().T,
     "sliced": lambda x: torch.cat((x, x), dim=1)[:, : x.shape[1]],
-    "misaligned": lambda x: torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape),
+    "misaligned": misaligned,
     "expanded": lambda x: x[:1].expand(x.shape),
 }
 

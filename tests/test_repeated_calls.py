@@ -9,12 +9,12 @@ from test_joint import KINDS, new_layer
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-from training import RECIPES, assert_same_run, batch, scales_of, under
+from training import RECIPES, assert_same_run, batch, scales_of, under, without_tapes
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
-from transformer_engine.pytorch._core import plan, tape
 from transformer_engine.pytorch._scaling import start
+from transformer_engine.pytorch._selftest.training import forget_plans
 
 MODELS = {
     "linear": lambda device: te.Linear(32, 32, device=device),
@@ -141,16 +141,13 @@ def afresh(monkeypatch):
 
 
 def with_and_without(run, monkeypatch):
-    def forgetting():
-        for chain in list(plan.BY_KEY.values()):
-            chain.forget()
-        torch.manual_seed(1)
-        return run()
-
-    got = forgetting()
+    forget_plans()
+    torch.manual_seed(1)
+    got = run()
     monkeypatch.setattr(start, "_for_next_time", lambda *call: None)
-    monkeypatch.setattr(tape, "raw_allocator", lambda like: None)
-    assert_same_run(got, forgetting())
+    with without_tapes():
+        torch.manual_seed(1)
+        assert_same_run(got, run())
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -7,20 +7,24 @@ import pytest
 import torch
 from conftest import GPUS, HOST_BUILD, cpu_as
 from test_joint import KINDS, new_layer, table
-from training import MODES, assert_same_run, batch, small_model, train, under
+from training import (
+    MODES,
+    assert_same_run,
+    assert_same_without_tapes,
+    batch,
+    misaligned,
+    small_model,
+    train,
+    under,
+)
 
 import transformer_engine.pytorch as te
 from transformer_engine.common._formats import PLAIN
 from transformer_engine.pytorch._backend import native, ops_for
-from transformer_engine.pytorch._core import plan, tape
+from transformer_engine.pytorch._core import tape
 
 core = native.core
 NO_SINK = (None,) * 8 + PLAIN
-
-
-def forget():
-    for chain in list(plan.BY_KEY.values()):
-        chain.forget()
 
 
 @pytest.fixture
@@ -43,54 +47,43 @@ def runs(device, monkeypatch):
     return answers
 
 
-def as_the_stages(run, monkeypatch):
-    got = run()
-    forget()
-    monkeypatch.setattr(tape, "raw_allocator", lambda like: None)
-    assert_same_run(got, run())
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_modules(device, mode, dtype, runs, monkeypatch):
+def test_modules(device, mode, dtype, runs):
     def run():
         model = small_model(device, dtype)
         return train(model, under(mode)(model), range(4))
 
-    as_the_stages(run, monkeypatch)
+    assert_same_without_tapes(run)
     assert runs and all(runs)
 
 
 @pytest.mark.parametrize("mode", ["plain", "delayed", "current"])
 @pytest.mark.parametrize("kind", ["gpt", "llama", "lean"])
-def test_a_layer(device, kind, mode, runs, monkeypatch):
+def test_a_layer(device, kind, mode, runs):
     def run():
         layer, angles = new_layer(device, **KINDS[kind]), table(device)
         return train(layer, under(mode)(lambda x: layer(x, rotary_pos_emb=angles)), range(4))
 
-    as_the_stages(run, monkeypatch)
+    assert_same_without_tapes(run)
     assert runs and all(runs)
 
 
-def test_without_the_exchange_api(device, runs, monkeypatch):
+def test_without_the_exchange_api(device, runs):
     def run():
         model = small_model(device)
         return train(model, under("delayed")(model), range(4))
 
     native.connect(use_exchange_api=False)
     try:
-        as_the_stages(run, monkeypatch)
+        assert_same_without_tapes(run)
     finally:
         native.connect()
     assert runs and all(runs)
 
 
-def shifted(x):
-    return torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape)
-
-
-@pytest.mark.parametrize("change", [shifted, lambda x: x.flatten(0, -2) if x.ndim > 2 else x])
-def test_saved_tensors_that_come_back_in_another_layout(device, change, runs, monkeypatch):
+@pytest.mark.parametrize("change", [misaligned, lambda x: x.flatten(0, -2) if x.ndim > 2 else x])
+def test_saved_tensors_that_come_back_in_another_layout(device, change, runs):
     def run():
         torch.manual_seed(1)
         layer, unpacks = te.Linear(32, 32, device=device), [torch.clone] * 3 + [change, torch.clone]
@@ -101,7 +94,7 @@ def test_saved_tensors_that_come_back_in_another_layout(device, change, runs, mo
 
         return train(layer, forward, range(5))
 
-    as_the_stages(run, monkeypatch)
+    assert_same_without_tapes(run)
     assert runs.count(False) == 1
 
 
@@ -215,7 +208,7 @@ def copying(device):
         lambda x: x.view(2, 2, 16),
         lambda x: x.int(),
         lambda x: x.T.contiguous().T,
-        shifted,
+        misaligned,
     ],
 )
 def test_a_tensor_of_another_kind_is_declined(device, spoil):

@@ -4,17 +4,26 @@ import weakref
 
 import pytest
 import torch
-from training import MODES, assert_same_run, batch, scales_of, small_model, under
+from training import (
+    MODES,
+    assert_same_run,
+    assert_same_without_tapes,
+    batch,
+    misaligned,
+    scales_of,
+    small_model,
+    under,
+)
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch._backend import library, ops_for
 from transformer_engine.pytorch._core import function, plan, tape
+from transformer_engine.pytorch._selftest.training import forget_plans
 
 
 @pytest.fixture(autouse=True)
 def _new_plans():
-    for chain in list(plan.BY_KEY.values()):
-        chain.forget()
+    forget_plans()
 
 
 @pytest.fixture
@@ -27,12 +36,6 @@ def staged(monkeypatch):
     return passes
 
 
-def with_and_without(run, monkeypatch):
-    got = run()
-    monkeypatch.setattr(tape, "raw_allocator", lambda like: None)
-    assert_same_run(got, run())
-
-
 def step(model, mode, x):
     with under(mode):
         y = model(x)
@@ -42,7 +45,7 @@ def step(model, mode, x):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_replays_equal_the_stages(device, mode, dtype, staged, monkeypatch):
+def test_replays_equal_the_stages(device, mode, dtype, staged):
     counts = []
 
     def run():
@@ -52,7 +55,7 @@ def test_replays_equal_the_stages(device, mode, dtype, staged, monkeypatch):
             counts.append(len(staged))
         return trace
 
-    with_and_without(run, monkeypatch)
+    assert_same_without_tapes(run)
     assert counts[0] < counts[1] == counts[3] < counts[4]
 
 
@@ -67,7 +70,7 @@ def by_columns(x):
 @pytest.mark.parametrize("mode", ["plain", "delayed"])
 @pytest.mark.parametrize("view", [negated, by_columns])
 @pytest.mark.parametrize("views", [[0, 0, 0, 1, 0], [1, 1, 1, 0, 1]])
-def test_parameters_that_change_their_layout(device, mode, view, views, monkeypatch):
+def test_parameters_that_change_their_layout(device, mode, view, views):
     def run():
         torch.manual_seed(1)
         layer, trace = te.LayerNormLinear(32, 32, device=device), []
@@ -78,10 +81,10 @@ def test_parameters_that_change_their_layout(device, mode, view, views, monkeypa
             trace += [y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))]
         return trace
 
-    with_and_without(run, monkeypatch)
+    assert_same_without_tapes(run)
 
 
-def test_weights_that_were_one_tensor_and_are_two(device, monkeypatch):
+def test_weights_that_were_one_tensor_and_are_two(device):
     def run():
         torch.manual_seed(1)
         mlp = te.LayerNormMLP(32, 32, device=device)
@@ -90,7 +93,7 @@ def test_weights_that_were_one_tensor_and_are_two(device, monkeypatch):
         mlp.fc2_weight = own
         return trace + step(mlp, "plain", batch(3, device))
 
-    with_and_without(run, monkeypatch)
+    assert_same_without_tapes(run)
 
 
 def test_a_replay_follows_the_switch_for_tf32(device, monkeypatch):
@@ -135,8 +138,7 @@ def test_the_address_of_an_input_does_not_change_a_bit(any_backend, traced, monk
         monkeypatch.setattr(f"{te.RMSNorm.__module__}.ops_for", lambda x: library.ops)
         monkeypatch.setattr(function, "as_input", function.as_dtype)
     norm, x = te.RMSNorm(132, device=any_backend), torch.randn(9, 132, device=any_backend)
-    shifted = torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape)
-    assert_same_run(*(step(norm, "plain", each.requires_grad_()) for each in (x, shifted)))
+    assert_same_run(*(step(norm, "plain", each.requires_grad_()) for each in (x, misaligned(x))))
 
 
 def three_steps(device, backward=torch.Tensor.backward):
@@ -150,18 +152,18 @@ def three_steps(device, backward=torch.Tensor.backward):
     return trace
 
 
-def test_a_pass_that_hides_from_function_modes(device, monkeypatch):
+def test_a_pass_that_hides_from_function_modes(device):
     def backward(loss):
         with torch._C.DisableTorchFunction():
             loss.backward()
 
-    with_and_without(lambda: three_steps(device, backward), monkeypatch)
+    assert_same_without_tapes(lambda: three_steps(device, backward))
 
 
 def test_a_backward_pass_that_dynamo_traces_is_not_written(monkeypatch):
     monkeypatch.setattr(function, "is_compiling", lambda: True)
     monkeypatch.setattr(tape, "_Writer", None)
-    with_and_without(lambda: three_steps("cpu"), monkeypatch)
+    assert_same_without_tapes(lambda: three_steps("cpu"))
 
 
 def test_what_a_finalizer_does_during_a_pass_is_not_replayed(device, monkeypatch):

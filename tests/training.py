@@ -1,10 +1,15 @@
 """Small training runs, for tests that compare one way of running a model with another."""
 
+import contextlib
+from unittest import mock
+
 import torch
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
+from transformer_engine.pytorch._core import tape
 from transformer_engine.pytorch._selftest.check import relative_error as error
+from transformer_engine.pytorch._selftest.training import forget_plans
 
 RECIPES = {
     "delayed": recipe.DelayedScaling(amax_history_len=4),
@@ -33,6 +38,10 @@ def batch(step, device, dtype=torch.float32):
     """Of changing size, so that a stale scale shows."""
     values = torch.randn(10, 3, 32, generator=torch.Generator().manual_seed(step))
     return (values * (1.0, 5.0, 0.3, 2.0)[step % 4]).to(device, dtype).requires_grad_()
+
+
+def misaligned(x):
+    return torch.cat((x.new_zeros(1), x.flatten()))[1:].view(x.shape)
 
 
 def scales_of(model):
@@ -76,6 +85,20 @@ def assert_same_run(got, want):
     assert len(got) == len(want)
     for i, (a, b) in enumerate(zip(got, want)):
         assert torch.equal(a, b), f"result {i} is off by {error(a, b):.1e}"
+
+
+@contextlib.contextmanager
+def without_tapes():
+    """Those that are written already go too, since the latest would still be replayed."""
+    forget_plans()
+    with mock.patch.object(tape, "raw_allocator", lambda like: None):
+        yield
+
+
+def assert_same_without_tapes(run):
+    got = run()
+    with without_tapes():
+        assert_same_run(got, run())
 
 
 def strict_backend(graph, inputs):

@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...common._formats import round_up
+
 # Small tensors that one call both makes and drops share an allocation, which lasts for all of it.
 _MOST_CARVED_BYTES = 256 << 10
 _ALIGNMENT = 256
@@ -34,7 +36,7 @@ class Allocation(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return -(-math.prod(self.shape) * self.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        return round_up(math.prod(self.shape) * self.dtype.itemsize, _ALIGNMENT)
 
 
 class Launch(NamedTuple):

@@ -29,6 +29,12 @@ _CPU = torch.device("cpu")
 _SLACK = 0.02  # the tolerance of bfloat16 attention, which the CPU computes in float32
 
 
+def forget_plans() -> None:
+    """With their tapes, and what modules have decided by them."""
+    for chain in list(plan.BY_KEY.values()):
+        chain.forget()
+
+
 @contextlib.contextmanager
 def cpu_as(arch: str = "cpu", backend: str = "reference") -> Iterator[None]:
     """Let CPU tensors behave as on a card, through the reference or the host kernels."""
@@ -36,8 +42,7 @@ def cpu_as(arch: str = "cpu", backend: str = "reference") -> Iterator[None]:
     def forget() -> None:
         arch_of.cache_clear()
         ops_on.cache_clear()
-        for chain in list(plan.BY_KEY.values()):
-            chain.forget()
+        forget_plans()
 
     with environment(NVTE_CPU_ARCH=arch, NVTE_CPU_BACKEND=backend):
         forget()
