@@ -75,6 +75,7 @@ def _short_names(files: list[str]) -> dict[str, str]:
     listings = (_run("llvm-objdump", "--syms", *flag, *files) for flag in ([], ["--demangle"]))
     for mangled, plain in zip(*(re.findall(r" F \.text\t\w+ (.*)", text) for text in listings)):
         bare = re.sub(r"\.(protected|hidden) |void |\(anonymous namespace\)::|\w+::", "", plain)
+        bare = re.sub(r"\(\w+\)(?=\d)", "", bare)  # the value of an enum comes with a cast
         names[mangled.split()[-1]] = bare.partition("(")[0].replace("> >", ">>")
     return names
 

@@ -12,6 +12,7 @@ _ACCESS = r"(global|flat|buffer)_{}_(dwordx{}|b{})"
 LOADS_16, STORES_16 = _ACCESS.format("load", 4, 128), _ACCESS.format("store", 4, 128)
 LOADS_8, STORES_8 = _ACCESS.format("load", 2, 64), _ACCESS.format("store", 2, 64)
 TO_E4M3, TO_E5M2 = "v_cvt_pk_fp8_f32", "v_cvt_pk_bf8_f32"
+_ANY, _WHOLE, _HELD = range(3)  # `Rows` in csrc/kernels/norm.h
 
 
 class Least(NamedTuple):
@@ -33,7 +34,7 @@ def _sink(inputs: int, rows: int) -> Least:
 
 
 def _for_type(name: str, rows: int) -> dict[str, Least]:
-    """Held packs count for the norms and softmax: 4, but 2 in LayerNorm's backward kernel."""
+    """Held packs count for the norms and softmax: 4, or 2 in most of the backward norms."""
     kernels = {
         f"drain_kernel<Read<{name}>>": _sink(1, rows),
         f"quantize_many_kernel<{name}>": _sink(1, rows),
@@ -42,7 +43,8 @@ def _for_type(name: str, rows: int) -> dict[str, Least]:
         f"drain_kernel<Dropout<{name}>>": _sink(2, rows),
         f"drain_kernel<EitherHalf<{name}>>": _sink(3, rows),
         f"dequantize_kernel<{name}>": Least(loads_8=8, stores_16=rows),
-        f"norm_forward_kernel<{name}>": Least(loads_16=4 * 4, stores_16=2 * 4),
+        f"norm_forward_kernel<{name}, {_ANY}>": Least(loads_16=4 * 4, stores_16=2 * 4),
+        f"norm_forward_kernel<{name}, {_HELD}>": Least(loads_16=4 * 4, stores_16=2 * 4),
         f"rope_kernel<{name}, 256>": Least(loads_16=3, stores_16=3),
         f"rope_kernel<{name}, 2048>": Least(loads_16=3, stores_16=3),
         f"packed_rope_kernel<{name}, 256>": Least(loads_16=3, stores_16=3),
@@ -50,9 +52,9 @@ def _for_type(name: str, rows: int) -> dict[str, Least]:
         f"softmax_forward_kernel<{name}>": Least(loads_16=4 + 3, stores_16=4 + 1),
         f"softmax_backward_kernel<{name}>": Least(loads_16=2 * (4 + 2), stores_16=4 + 1),
     }
-    for whole in ("false", "true"):
-        kernels[f"norm_backward_kernel<{name}, false, {whole}, 4>"] = Least(5 * 4, 2 * 4)
-        kernels[f"norm_backward_kernel<{name}, true, {whole}, 2>"] = Least(5 * 2, 3 * 2)
+    for kind, held in (_ANY, 4), (_WHOLE, 4), (_HELD, 2):
+        kernels[f"norm_backward_kernel<{name}, false, {kind}>"] = Least(5 * held, 2 * held)
+        kernels[f"norm_backward_kernel<{name}, true, {kind}>"] = Least(5 * 2, 3 * 2)
     if name != "float":
         kernels[f"drain_kernel<BothHalves<{name}>>"] = _sink(3, rows)
         kernels[f"plain_gate_kernel<{name}>"] = Least(loads_16=3, stores_16=2)

@@ -112,9 +112,10 @@ def test_a_norm_that_measures_its_own_rows(kernels, width, centered, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("centered", [False, True])
-@pytest.mark.parametrize("width", [8, 520, 5120, 16392])
+@pytest.mark.parametrize("width", [8, 520, 4096, 4104, 8192, 8200, 16392])
 def test_a_norms_gradient_by_whole_packs_and_by_parts(kernels, width, centered, dtype):
-    """A gamma that is out of line changes the kernel, but not the order of its sums."""
+    """A gamma that is out of line changes the kernel. The widths lie on both sides of those that
+    fit in registers."""
     dy, x, residual = torch.randn(3, 5, width).to(kernels, dtype).unbind()
     gamma, (mean, rstd) = torch.randn(1 + width).to(x)[1:], torch.rand(2, 5, device=kernels)
     results = []
@@ -130,8 +131,8 @@ def test_a_norms_gradient_by_whole_packs_and_by_parts(kernels, width, centered, 
 
 @pytest.mark.parametrize(
     ("width", "centered", "teams"),
-    [(128, False, 16896), (768, False, 2112), (4096, False, 392), (5120, False, 264),
-     (17389, False, 128), (768, True, 1056), (3072, True, 264), (4096, True, 264)],
+    [(128, False, 8448), (768, False, 1056), (4096, False, 264), (5120, False, 128),
+     (1001, False, 2112), (17389, False, 128), (1001, True, 1056), (3072, True, 264)],
 )  # fmt: skip
 def test_a_norms_teams_on_a_card_of_132_units(width, centered, teams):
     assert norm_teams(2 * width, centered, 132) == teams

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <initializer_list>
 
 #include "kernels/sink.h"
 
@@ -48,6 +49,49 @@ struct Member {
     return lane * kSize - int(reinterpret_cast<uintptr_t>(row) % 16 / sizeof(T));
   }
   TE_DEVICE int step() const { return lanes * kSize; }
+};
+
+// What is known about a launch's rows, from the least to the most.
+enum class Rows {
+  kAny,
+  kWhole,  // they are made of whole, aligned packs
+  kHeld,   // and they fit in a team's registers
+};
+
+template <class T>
+Rows kind_of_rows(int64_t n, int held, std::initializer_list<const Tensor*> tensors) {
+  uintptr_t bits = n * sizeof(T);
+  for (const Tensor* each : tensors) bits |= reinterpret_cast<uintptr_t>(each->data);
+  if (bits % 16) return Rows::kAny;
+  return n > held * kLargestTeam * Pack<T>::kSize ? Rows::kWhole : Rows::kHeld;
+}
+
+// With whole packs an access needs no branch. Loads then go out together, not one after the other.
+template <class T, Rows kRows>
+struct RowAccess {
+  TE_DEVICE static int first_column(const Member<T>& me, const T* row) {
+    return kRows == Rows::kAny ? me.first_column(row) : me.lane * Pack<T>::kSize;
+  }
+
+  TE_DEVICE static Pack<T> load(const T* row, int column, int n) {
+    if constexpr (kRows == Rows::kAny) return Pack<T>::load(row, column, n);
+    return column < n ? Pack<T>::load_whole(row + column) : Pack<T>{};
+  }
+
+  TE_DEVICE static void store(const Pack<T>& pack, T* row, int column, int n) {
+    if constexpr (kRows == Rows::kAny) return pack.store(row, column, n);
+    if (column < n) pack.store_whole(row + column);
+  }
+
+  // Calls `function` for a thread's columns from `first` on, which lie past the packs that it
+  // holds.
+  template <class Function>
+  TE_DEVICE static void for_the_rest(const Member<T>& me, int first, int n, Function function) {
+    if constexpr (kRows != Rows::kHeld) {
+#pragma unroll 1
+      for (int column = first; column < n; column += me.step()) function(column);
+    }
+  }
 };
 
 inline void check_norm_width(int64_t n) {

@@ -49,62 +49,70 @@ struct Params {
   int ahead;  // rows to the one that is prefetched, or 0
 };
 
-// Writes the statistics, and `total` and `out` where they are given. Raises `amax` likewise.
-template <class T>
+// Writes the statistics, and `total` and `out` where they are given. Else it may raise `amax`.
+template <class T, Rows kRows>
 TE_KERNEL(kLargestTeam, 2)
 void norm_forward_kernel(TE_PARAMS Params<T> p) {
   using P = Pack<T>;
+  using Row = RowAccess<T, kRows>;
   __shared__ float waves[3][1][kMostWaves];
   const Member<T> me(p.shape, p.backwards);
   const int n = me.team < p.m ? p.n : 0;  // a team with no row still meets the barriers
   const int64_t start = me.team * p.n;
-  const int first = me.first_column(p.x + start);
+  const int first = Row::first_column(me, p.x + start), rest = first + kHeld * me.step();
 
   P held[kHeld];
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) held[i] = P::load(p.x + start, first + i * me.step(), n);
-  if (p.ahead && me.team + p.ahead < p.m) {
+  for (int i = 0; i < kHeld; ++i) held[i] = Row::load(p.x + start, first + i * me.step(), n);
+  if (kRows != Rows::kHeld && p.ahead && me.team + p.ahead < p.m) {
     const T* later = p.x + (me.team + p.ahead) * p.n;
 #pragma unroll 1
     for (int column = me.lane * P::kSize; column < n; column += me.step()) prefetch(later + column);
   }
-  const auto for_each_pack = [&](const T* row, auto function) {
+
+  if (p.residual) {
+    P residual[kHeld];  // all before the first store, which might otherwise have changed them
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      residual[i] = Row::load(p.residual + start, first + i * me.step(), n);
+    }
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      held[i] = add(held[i], residual[i]);
+      Row::store(held[i], p.total + start, first + i * me.step(), n);
+    }
+    Row::for_the_rest(me, rest, n, [&](int column) {
+      const P x = Row::load(p.x + start, column, n);
+      Row::store(add(x, Row::load(p.residual + start, column, n)), p.total + start, column, n);
+    });
+  }
+  const T* const row = (p.residual ? p.total : p.x) + start;
+  const auto for_each_pack = [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) function(held[i], first + i * me.step());
-#pragma unroll 1
-    for (int column = first + kHeld * me.step(); column < n; column += me.step()) {
-      P pack = P::load(row, column, n);
-      function(pack, column);
-    }
+    Row::for_the_rest(me, rest, n,
+                      [&](int column) { function(Row::load(row, column, n), column); });
   };
-
-  const T* row = p.x + start;
-  if (p.residual) {
-    for_each_pack(row, [&](P& x, int column) {
-      x = add(x, P::load(p.residual + start, column, n));
-      x.store(p.total + start, column, n);
-    });
-    row = p.total + start;
-  }
+  const auto is_inside = [&](int column) { return column >= 0 && column + P::kSize <= n; };
 
   float mean[1] = {0}, squares[1] = {0};
   if (p.mean) {
-    for_each_pack(row, [&](const P& x, int) {
+    for_each_pack([&](const P& x, int) {
 #pragma unroll
       for (int j = 0; j < P::kSize; ++j) mean[0] += x[j];
     });
     reduce_team(mean, me.lanes, waves[0], Sum{});
     mean[0] /= p.n;
   }
-  for_each_pack(row, [&](const P& x, int column) {
+  for_each_pack([&](const P& x, int column) {
     const auto add_if = [&](auto inside) {
 #pragma unroll
       for (int j = 0; j < P::kSize; ++j) {
         if (inside(column + j)) squares[0] += (x[j] - mean[0]) * (x[j] - mean[0]);
       }
     };
-    if (TE_LIKELY(column >= 0 && column + P::kSize <= n)) return add_if([](int) { return true; });
-    add_if([&](int at) { return at >= 0 && at < n; });
+    if (TE_LIKELY(is_inside(column))) return add_if([](int) { return true; });
+    if constexpr (kRows == Rows::kAny) add_if([&](int at) { return at >= 0 && at < n; });
   });
   reduce_team(squares, me.lanes, waves[1], Sum{});
   const float rstd = 1 / sqrtf(squares[0] / p.n + p.eps);
@@ -113,24 +121,22 @@ void norm_forward_kernel(TE_PARAMS Params<T> p) {
     if (p.mean) p.mean[me.team] = mean[0];
     p.rstd[me.team] = rstd;
   }
-  if (p.amax) {
-    uint32_t largest = 0;
-    for_each_pack(row, [&](const P& x, int column) {
-      P y = p.affine.template load<P::kSize>(column, n).apply(x, mean[0], rstd);
-      if (!TE_LIKELY(column >= 0 && column + P::kSize <= n)) {
-        y.keep(P::clamp(-column), P::clamp(n - column));
-      }
-      largest = Magnitudes<T>::raise(largest, y);
-    });
-    float amax[1] = {Magnitudes<T>::value(largest)};
-    reduce_team(amax, me.lanes * p.shape.per_block, waves[2], Amax{});
-    if (threadIdx.x == 0) atomic_max(reinterpret_cast<uint32_t*>(p.amax), bits_of(amax[0]));
-  }
-  if (!p.out) return;
-  for_each_pack(row, [&](const P& x, int column) {
-    const auto affine = p.affine.template load<P::kSize>(column, n);
-    affine.apply(x, mean[0], rstd).store(p.out + start, column, n);
+  if (!p.out && !p.amax) return;
+  uint32_t largest = 0;
+  for_each_pack([&](const P& x, int column) {
+    if (kRows != Rows::kAny && !is_inside(column)) return;
+    const auto& [gamma, beta, offset] = p.affine;
+    const typename Affine<T>::template Columns<P::kSize> affine{
+        Row::load(gamma, column, n), beta ? Row::load(beta, column, n) : P{}, offset};
+    P y = affine.apply(x, mean[0], rstd);
+    if (p.out) return Row::store(y, p.out + start, column, n);
+    if (!TE_LIKELY(is_inside(column))) y.keep(P::clamp(-column), P::clamp(n - column));
+    largest = Magnitudes<T>::raise(largest, y);
   });
+  if (p.out) return;
+  float amax[1] = {Magnitudes<T>::value(largest)};
+  reduce_team(amax, me.lanes * p.shape.per_block, waves[2], Amax{});
+  if (threadIdx.x == 0) atomic_max(reinterpret_cast<uint32_t*>(p.amax), bits_of(amax[0]));
 }
 
 // The normalized values, from statistics that are already there. A transposed or block-scaled
@@ -178,7 +184,11 @@ void normalize(const NormForward& a, const Queue& queue) {
                     shape,
                     backwards,
                     ahead};
-  run(norm_forward_kernel<T>, ceil_div(a.m, shape.per_block), shape.threads(), queue, p);
+  const Rows rows =
+      kind_of_rows<T>(a.n, kHeld, {&a.x, &a.residual, &a.total, &a.gamma, &a.beta, &a.out});
+  const auto kernel = rows == Rows::kHeld ? norm_forward_kernel<T, Rows::kHeld>
+                                          : norm_forward_kernel<T, Rows::kAny>;
+  run(kernel, ceil_div(a.m, shape.per_block), shape.threads(), queue, p);
   if (a.out) return quantize_out(a, queue);
   drain(Normalize<T>{{}, a.total ? p.total : p.x, affine, p.mean, p.rstd}, a, queue, bool(amax));
 }

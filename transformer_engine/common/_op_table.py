@@ -89,17 +89,14 @@ def norm_teams(row_bytes: int, centered: bool, compute_units: int) -> int:
     """The most `teams` that `norm_backward` gains from, in a multiple of 8.
 
     A unit has registers for 512 of its threads, and further teams would wait for a second turn.
-    Unless rows are narrow, more than 24 KiB of them at once is slower too. Sizes are those of
-    `TeamShape` in csrc/kernels/norm.h.
+    A team's size is the one that csrc/kernels/norm_backward.cu chooses for aligned tensors.
     """
-    packs = -(-row_bytes // 16) + (row_bytes % 16 > 0)
+    is_ragged = row_bytes % 16 > 0
+    packs, held = -(-row_bytes // 16) + is_ragged, 4 if is_ragged and not centered else 2
     size = 4
-    while size < 512 and size * (2 if centered else 4) < packs:
+    while size < 512 and size * held < packs:
         size += min(size, 64)
-    teams = compute_units * (512 // size)
-    if row_bytes >= 1024:
-        teams = min(teams, compute_units * max(24 << 10, row_bytes) // row_bytes)
-    return max(teams // 8 * 8, 8)
+    return max(compute_units * (512 // size) // 8 * 8, 8)
 
 
 def _maybe(name: str, dtype: str, shape: str, access: str = "read") -> Tensor:
