@@ -86,7 +86,7 @@ def _narrow(tile: tl.tensor, WIDE: tl.constexpr, BY_BITS: tl.constexpr) -> tl.te
 @triton.jit
 def _block_scales(
     scales: tl.tensor, first: tl.tensor, rows: tl.tensor, k: tl.tensor, start: tl.tensor,
-    SCALING: tl.constexpr, TILE: tl.constexpr,
+    SCALING: tl.constexpr, TILE: tl.constexpr, WHOLE: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
     """A tile's float32 scales at `start`: [TILE], or [1] where its rows share one."""
     if SCALING == _BLOCK_2D:
@@ -95,7 +95,10 @@ def _block_scales(
     else:
         row = first + tl.arange(0, TILE)
         block = tl.cast(start // 128, tl.int64)
-        values = tl.load(scales + block * (_ceil_div(rows, 4) * 4) + row, row < rows, other=0.0)
+        if WHOLE:
+            values = tl.load(scales + (block * rows + first) + tl.arange(0, TILE))
+        else:
+            values = tl.load(scales + block * (_ceil_div(rows, 4) * 4) + row, row < rows, other=0.0)
     return values
 
 
@@ -236,16 +239,21 @@ def block_kernel(
     first, second = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.float32)
 
     for start in tl.range(0, k, 128, num_stages=STAGES):  # which prefetches the scales too
-        x_scale = _block_scales(a_scales, top, m, k, start, A_SCALING, ROWS)[:, None]
-        y_scale = _block_scales(b_scales, left, n, k, start, B_SCALING, COLUMNS)[None, :]
-        x, y = tl.load(a + top * k + start + in_a), tl.load(b + left * k + start + in_b)
-        first = _add_scaled(first, tl.dot(x, tl.trans(y)), x_scale, y_scale)
-        if ROWS < 128:
-            x_scale = _block_scales(a_scales, bottom, m, k, start, A_SCALING, ROWS)[:, None]
-            x = tl.load(a + bottom * k + start + in_a)
-        else:  # b has squares, so its scale stays
-            y = tl.load(b + right * k + start + in_b)
-        second = _add_scaled(second, tl.dot(x, tl.trans(y)), x_scale, y_scale)
+        if ROWS < 128:  # b has a scale for each row, and reading those would hold up the product
+            x, y = tl.load(a + top * k + start + in_a), tl.load(b + left * k + start + in_b)
+            product = tl.dot(x, tl.trans(y))
+            x_scale = _block_scales(a_scales, top, m, k, start, A_SCALING, ROWS, True)[:, None]
+            y_scale = _block_scales(b_scales, left, n, k, start, B_SCALING, COLUMNS, True)[None, :]
+            first = _add_scaled(first, product, x_scale, y_scale)
+            product = tl.dot(tl.load(a + bottom * k + start + in_a), tl.trans(y))
+            x_scale = _block_scales(a_scales, bottom, m, k, start, A_SCALING, ROWS, True)[:, None]
+        else:  # b has squares, so its scale serves both halves. In the order above this would spill
+            x_scale = _block_scales(a_scales, top, m, k, start, A_SCALING, ROWS, True)[:, None]
+            y_scale = _block_scales(b_scales, left, n, k, start, B_SCALING, COLUMNS, True)[None, :]
+            x, y = tl.load(a + top * k + start + in_a), tl.load(b + left * k + start + in_b)
+            first = _add_scaled(first, tl.dot(x, tl.trans(y)), x_scale, y_scale)
+            product = tl.dot(x, tl.trans(tl.load(b + right * k + start + in_b)))
+        second = _add_scaled(second, product, x_scale, y_scale)
 
     _store(first, bias, addend, out, top + down, left + across, None, n)
     _store(second, bias, addend, out, bottom + down, right + across, None, n)
