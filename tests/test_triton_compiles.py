@@ -273,11 +273,13 @@ def test_the_auxiliary_loss(target, variant):
 
 
 @pytest.mark.parametrize(("family", "instruction"), [("tensor", "e4m3.e4m3"), ("mx", "bf16.bf16")])
-def test_gemm_on_an_h100(family, instruction):
+def test_gemm_on_an_h100(family, instruction, monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # as from Triton 3.10 on
     arch = ARCHS["sm_90"]
     compiled = compile_for(arch, gemm_launch(arch, *USUAL, **next(iter(GEMMS[family].values()))))
     assert f"f32.{instruction}" in compiled.asm["ptx"]
     assert compiled.metadata.shared <= arch.lds_kib << 10
+    assert compiled.metadata.enable_fp_fusion
 
 
 def test_fp8_attention_with_a_narrow_head_on_an_h100():

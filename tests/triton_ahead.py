@@ -32,7 +32,7 @@ def compile_for(arch, launch):
         get_current_stream=lambda device: 0,
     )
     with mock.patch.object(driver, "_active", card):
-        return launch.kernel.run(*launch.arguments, grid=(1,), warmup=True, **launch.constants)
+        return launch.kernel.run(*launch.arguments, grid=(1,), warmup=True, **launch.keywords)
 
 
 def usage(compiled, field):

@@ -38,6 +38,11 @@ class Launch(NamedTuple):
     arguments: Sequence[Any]
     constants: dict[str, Any]  # with the compiler's options
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """From Triton 3.10 on, a product and a sum are fused only on request."""
+        return {"enable_fp_fusion": True, **self.constants}
+
     def run(self, device: torch.device | None = None) -> Any:
         """On the current stream of `device`, by default that of the first argument. The result is
         the kernel as Triton compiled it, if it did."""
@@ -49,5 +54,5 @@ class Launch(NamedTuple):
             arguments = [tl.constexpr(a) if isinstance(a, int) else a for a in arguments]
         elif device.index != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                return self.kernel[(self.programs,)](*arguments, **self.constants)
-        return self.kernel[(self.programs,)](*arguments, **self.constants)
+                return self.kernel[(self.programs,)](*arguments, **self.keywords)
+        return self.kernel[(self.programs,)](*arguments, **self.keywords)
