@@ -346,6 +346,13 @@ def test_an_operation_with_a_hook_is_called(device):
     assert error(model(x), want) < 1e-6 and seen == [(3, 80), (3, 32)]
 
 
+def test_an_operation_that_is_compiled_in_place_is_called(device):
+    model, x = mlp_and_its_operations(device)[1], torch.randn(3, 32, device=device)
+    want, seen = model(x), []
+    model[1].compile(backend=lambda graph, inputs: seen.append(graph) or graph.forward)
+    assert error(model(x), want) < 1e-6 and seen
+
+
 X = torch.ones(2, 6)
 
 

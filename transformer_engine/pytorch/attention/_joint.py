@@ -136,7 +136,7 @@ def _linears(attention: Any, mlp: Any) -> Sequence[Any]:
 def must_call(*parts: Any) -> bool:
     """Whether a hook, a patch or a compiled form of one of them would be missed."""
     for part in parts:
-        if type(part).forward not in OWN_FORWARDS or part._compiled_call_impl is not None:
+        if type(part).forward not in OWN_FORWARDS:
             return True
     return is_watched(*parts)
 

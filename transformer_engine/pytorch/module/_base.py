@@ -33,6 +33,7 @@ def is_watched(*modules: torch.nn.Module) -> bool:
             or module._backward_hooks
             or module._backward_pre_hooks
             or "forward" in module.__dict__
+            or module._compiled_call_impl is not None
         ):
             return True
     return bool(
