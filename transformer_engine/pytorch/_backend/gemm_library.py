@@ -65,9 +65,9 @@ class Library:
 
     def run(self, *operands: Any) -> bool | None:
         """As a back end of gemm.py."""
-        if (fault := self._fault(operands)) or self._has_mx_layouts or self._tuned:
-            return self._run_with_care(Call(*operands), fault)
-        return native.core.gemm(*operands)
+        if self.is_direct(operands):
+            return native.core.gemm(*operands)
+        return self._run_with_care(Call(*operands), self._fault(operands))
 
     def _run_with_care(self, op: Call, fault: Fault | None) -> bool:
         if op.out.numel() == 0:

@@ -64,13 +64,10 @@ class Tapes:
         """`given` starts with a tensor from `as_input`."""
         like = given[0]
         if raw := raw_allocator(like):
-            key = (setting, like.shape, *map(type, given))
+            key = (like.shape, kind := _kind(given, setting))
             tape = self._tapes.get(key)
-            if tape is None and self._is_due(key):
-                fit, kind = (
-                    guard_for([like], [[*like.shape]], [[*like.stride()]]),
-                    _kind(given, setting),
-                )
+            if tape is None and _TYPES.issuperset(map(type, given)) and self._is_due(key):
+                fit = guard_for([like], [[*like.shape]], [[*like.stride()]])
                 writer = _Writer(given, ops, raw)
                 with writer:
                     result = body(given, writer, writer.empty, *more)
@@ -82,7 +79,7 @@ class Tapes:
         return body(given, ops, allocator(like), *more)
 
     def _is_due(self, key: tuple[Any, ...]) -> bool:
-        if len(self._tapes) >= _MOST_TAPES or not _TYPES.issuperset(key[2:]):
+        if len(self._tapes) >= _MOST_TAPES:
             return False
         if torch._C._is_torch_function_all_disabled():  # the writer would be blind
             return False
