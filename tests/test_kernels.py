@@ -114,8 +114,7 @@ def test_a_norm_that_measures_its_own_rows(kernels, width, centered, dtype):
 @pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize("width", [8, 520, 4096, 4104, 8192, 8200, 16392])
 def test_a_norms_gradient_by_whole_packs_and_by_parts(kernels, width, centered, dtype):
-    """A gamma that is out of line changes the kernel. The widths lie on both sides of those that
-    fit in registers."""
+    """A gamma that is out of line changes the kernel, but not the order of its sums."""
     dy, x, residual = torch.randn(3, 5, width).to(kernels, dtype).unbind()
     gamma, (mean, rstd) = torch.randn(1 + width).to(x)[1:], torch.rand(2, 5, device=kernels)
     results = []
@@ -127,6 +126,8 @@ def test_a_norms_gradient_by_whole_packs_and_by_parts(kernels, width, centered, 
         ops_for(x).norm_backward(*inputs, *sums, False, *sink)
         results.append((dx, dgamma, dbeta))
     torch.testing.assert_close(*results)
+    if kernels == "cpu":  # a GPU's compiler may fuse other products in each kernel
+        assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize(

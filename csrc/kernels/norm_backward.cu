@@ -186,9 +186,11 @@ auto kernel_for(Rows rows) {
 
 template <class T>
 void differentiate(const NormBackward& a, const Queue& queue) {
-  const Rows rows = kind_of_rows<T>(a.n, packs_held(false, Rows::kHeld),
-                                    {&a.dy, &a.x, &a.residual, &a.gamma, &a.out});
-  const TeamShape shape = TeamShape::of<T>(a.x, a.n, packs_held(bool(a.mean), rows));
+  constexpr int kFewest = packs_held(false, Rows::kHeld);
+  const Rows rows = kind_of_rows<T>(a.n, kFewest, {&a.dy, &a.x, &a.residual, &a.gamma, &a.out});
+  // The teams set the order of the sums, which no address but that of x may change.
+  const int held = packs_held(bool(a.mean), kind_of_rows<T>(a.n, kFewest, {&a.x}));
+  const TeamShape shape = TeamShape::of<T>(a.x, a.n, held);
   const Params<T> p{a.dy.as<T>(),
                     a.x.as<T>(),
                     a.residual.as<T>(),

@@ -89,7 +89,7 @@ def norm_teams(row_bytes: int, centered: bool, compute_units: int) -> int:
     """The most `teams` that `norm_backward` gains from, in a multiple of 8.
 
     A unit has registers for 512 of its threads, and further teams would wait for a second turn.
-    A team's size is the one that csrc/kernels/norm_backward.cu chooses for aligned tensors.
+    A team's size is the one that csrc/kernels/norm_backward.cu chooses for an aligned `x`.
     """
     is_ragged = row_bytes % 16 > 0
     packs, held = -(-row_bytes // 16) + is_ragged, 4 if is_ragged and not centered else 2
