@@ -42,6 +42,7 @@ execute_process(
 find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_folder})
 pybind11_add_module(_native NO_EXTRAS csrc/bindings/python.cpp csrc/bindings/sequence.cpp
                                       csrc/bindings/xla.cpp)
+set_target_properties(_native PROPERTIES UNITY_BUILD ON)  # most of their code is the same templates
 target_link_libraries(_native PRIVATE te_core)
 string(REPLACE ";" "," targets "${TE_TARGETS}")
 target_compile_definitions(_native PRIVATE "TE_TARGETS=\"${targets}\"")
