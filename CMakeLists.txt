@@ -25,8 +25,18 @@ add_custom_command(
           ${tables}/_op_table.py
   VERBATIM)
 
+# A small file takes less time than its headers, which are parsed again for each target. So those
+# compile as one, and their private names must differ.
+file(GLOB small_kernels CONFIGURE_DEPENDS csrc/kernels/*.cu csrc/platform/*.cu)
+set(kernels ${small_kernels})
+list(FILTER kernels INCLUDE REGEX "/(activation_[a-z]+|dropout|norm_[a-z]+|quantize)\\.cu$")
+list(REMOVE_ITEM small_kernels ${kernels})
+list(TRANSFORM small_kernels REPLACE "^.+$" "#include \"\\0\"\n")
+string(JOIN "" includes ${small_kernels})
+file(CONFIGURE OUTPUT ${generated}/small_kernels.cu CONTENT "@includes@" @ONLY)
+list(APPEND kernels ${generated}/small_kernels.cu)
+
 # The core knows no framework and no Python: each binding links it.
-file(GLOB kernels CONFIGURE_DEPENDS csrc/kernels/*.cu csrc/platform/*.cu)
 add_library(te_core STATIC ${kernels} csrc/gemm/gemm.cpp csrc/gemm/grouped.cpp
                            ${generated}/ops.h ${generated}/arch.h)
 target_include_directories(te_core PUBLIC csrc ${generated})

@@ -5,7 +5,7 @@
 namespace te {
 namespace {
 
-struct Params {
+struct DequantizeParams {
   const uint8_t* data;
   const void* scale_inv;
   void* out;
@@ -15,7 +15,7 @@ struct Params {
 };
 
 // The inverse scale of each row of a patch. Rows outside the matrix repeat the last one's.
-TE_DEVICE Floats<kPatch> scales_of(const Params& p, const Place& at) {
+TE_DEVICE Floats<kPatch> scales_of(const DequantizeParams& p, const Place& at) {
   Floats<kPatch> result{};
   if (at.row >= p.m || at.column >= p.n) return result;
   const Scaling scaling = p.layout.scaling;
@@ -39,7 +39,7 @@ TE_DEVICE Floats<kPatch> scales_of(const Params& p, const Place& at) {
 
 template <class T>
 TE_KERNEL(kTileThreads, sizeof(T) == 2 ? 3 : 2)
-void dequantize_kernel(TE_PARAMS Params p) {
+void dequantize_kernel(TE_PARAMS DequantizeParams p) {
   __shared__ float decoded[kTileThreads];  // one table serves all four formats on every card
   decoded[threadIdx.x] = decode_fp8(threadIdx.x, p.format);
   const unsigned across = tiles_over(p.n);
@@ -67,8 +67,8 @@ void launch(const Dequantize& a, const Queue& queue) {
              ", which is larger than data's ", a.data.shape_text());
   check_scales("scale_inv", a.scale_inv, a.scaling, a.m_padded, a.n_padded);
   const ScaleLayout layout(a.scaling, a.m_padded, a.n_padded);
-  const Params p{a.data.as<uint8_t>(), a.scale_inv.data, a.out.data, a.m, a.n,
-                 a.n_padded,           layout,           a.format};
+  const DequantizeParams p{a.data.as<uint8_t>(), a.scale_inv.data, a.out.data, a.m, a.n,
+                           a.n_padded,           layout,           a.format};
   with_type(a.dtype, [&](auto type) {
     const int64_t tiles = tiles_over(a.m) * tiles_over(a.n);
     run(dequantize_kernel<decltype(type)>, tiles, kTileThreads, queue, p);

@@ -69,7 +69,7 @@ TE_KERNEL(kListThreads, 4) void adam_kernel(TE_PARAMS List<AdamItem, AdamOptions
   const float inv_scale = t.inv_scale ? *t.inv_scale : 1;
   const float unbias1 = -1 / expm1f(step * o.log_beta1), unbias2 = -1 / expm1f(step * o.log_beta2);
 
-  for_each_run(chunk, t.size, [&](const Place& place) {
+  for_each_run(chunk, t.size, [&](const RunPlace& place) {
     const auto raw_g = t.grad.fetch(place), raw_p = t.param.fetch(place);
     const auto raw_m = t.exp_avg.fetch(place), raw_v = t.exp_avg_sq.fetch(place);
     Run g = t.grad.values_of(raw_g), p = t.param.values_of(raw_p);
@@ -115,7 +115,7 @@ TE_KERNEL(kListThreads, 4) void sgd_kernel(TE_PARAMS List<SgdItem, SgdOptions> l
   if (t.skip && *t.skip) return;
   const bool moving = t.velocity.data && !o.first;
 
-  for_each_run(chunk, t.size, [&](const Place& place) {
+  for_each_run(chunk, t.size, [&](const RunPlace& place) {
     const auto raw_g = t.grad.fetch(place), raw_p = t.param.fetch(place);
     Run v = moving ? t.velocity.values_of(t.velocity.fetch(place)) : Run{};
     Run g = t.grad.values_of(raw_g), p = t.param.values_of(raw_p);
@@ -146,7 +146,7 @@ TE_KERNEL(kListThreads, 4) void rescale_kernel(TE_PARAMS List<RescaleItem, float
   const RescaleItem& t = list.mine(chunk);
   const float factor = t.factor ? *t.factor : list.options;
   float amax = 0;
-  for_each_run(chunk, t.size, [&](const Place& place) {
+  for_each_run(chunk, t.size, [&](const RunPlace& place) {
     Run x = t.x.values_of(t.x.fetch(place));
 #pragma unroll
     for (int i = 0; i < kRun; ++i) amax = raise_amax(amax, x[i]), x[i] *= factor;
@@ -182,7 +182,7 @@ TE_KERNEL(kListThreads, 4) void partial_norms_kernel(TE_PARAMS List<NormItem, No
   const float inv_scale = t.inv_scale ? *t.inv_scale : 1;
   float sum[1] = {0};
   for (int64_t chunk = part; chunk * kChunk < t.size; chunk += t.parts) {
-    for_each_run(chunk, t.size, [&](const Place& place) {
+    for_each_run(chunk, t.size, [&](const RunPlace& place) {
       const Run x = t.x.values_of(t.x.fetch(place));
 #pragma unroll
       for (int i = 0; i < kRun; ++i) sum[0] += (x[i] * inv_scale) * (x[i] * inv_scale);

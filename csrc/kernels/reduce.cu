@@ -4,9 +4,9 @@
 namespace te {
 namespace {
 
-constexpr int kThreads = 512, kMostRowLanes = 64;
+constexpr int kSumThreads = 512, kMostRowLanes = 64;
 
-struct Params {
+struct SumParams {
   const float* partial;
   void* out;
   int64_t rows, n;
@@ -14,9 +14,9 @@ struct Params {
   DType dtype;
 };
 
-TE_KERNEL(kThreads, 1) void sum_columns_kernel(TE_PARAMS Params p) {
-  __shared__ float sums[kThreads];
-  const int columns = kThreads / p.row_lanes, y = threadIdx.x / columns;
+TE_KERNEL(kSumThreads, 1) void sum_columns_kernel(TE_PARAMS SumParams p) {
+  __shared__ float sums[kSumThreads];
+  const int columns = kSumThreads / p.row_lanes, y = threadIdx.x / columns;
   const int64_t column = int64_t(blockIdx.x) * columns + threadIdx.x % columns;
   float sum = 0;
   if (column < p.n) {
@@ -40,8 +40,8 @@ TE_KERNEL(kThreads, 1) void sum_columns_kernel(TE_PARAMS Params p) {
 void sum_columns(const float* partial, int64_t rows, const Tensor& out, const Queue& queue) {
   int row_lanes = 1;
   while (row_lanes < kMostRowLanes && 8 * row_lanes < rows) row_lanes *= 2;
-  const Params p{partial, out.data, rows, out.elements(), row_lanes, out.dtype};
-  run(sum_columns_kernel, ceil_div(p.n, kThreads / row_lanes), kThreads, queue, p);
+  const SumParams p{partial, out.data, rows, out.elements(), row_lanes, out.dtype};
+  run(sum_columns_kernel, ceil_div(p.n, kSumThreads / row_lanes), kSumThreads, queue, p);
 }
 
 }  // namespace te

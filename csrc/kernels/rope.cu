@@ -8,7 +8,7 @@
 namespace te {
 namespace {
 
-constexpr int kThreads = 128, kLongestRotation = 2048;
+constexpr int kRopeThreads = 128, kLongestRotation = 2048;
 constexpr int kUsualRotation = 256;  // a table for the longest would leave few blocks room in LDS
 
 struct Strides {
@@ -29,7 +29,7 @@ struct Rotation {
 };
 
 template <class T>
-struct Params : Rotation {
+struct RopeParams : Rotation {
   const T* x;
   T* out;
   Strides x_strides, out_strides;
@@ -61,7 +61,7 @@ struct alignas(16) Table {
 template <class Table>
 TE_DEVICE void fill_table(const Rotation& p, int64_t position, Table& table) {
   const bool known = position >= 0 && position < p.length;
-  for (int i = threadIdx.x; i < p.r; i += kThreads) {
+  for (int i = threadIdx.x; i < p.r; i += kRopeThreads) {
     const bool leads = p.interleaved ? i % 2 == 0 : i < p.r / 2;
     const int own = p.interleaved || leads ? i : i - p.r / 2 + Table::kSecondHalf;
     const int partner = own ^ (p.interleaved ? 1 : Table::kSecondHalf);
@@ -104,7 +104,7 @@ TE_DEVICE void rotate_token(const Rotation& p, int heads, Locate locate) {
 
   const int turning = ceil_div(p.interleaved ? p.r : p.r / 2, P::kSize);
   const int packs = turning + ceil_div(p.d - p.r, P::kSize);
-  for (int item = threadIdx.x; item < heads * packs; item += kThreads) {
+  for (int item = threadIdx.x; item < heads * packs; item += kRopeThreads) {
     const int pack = item % packs;
     const Head<T> head = locate(item / packs);
     if (pack < turning) {
@@ -117,8 +117,8 @@ TE_DEVICE void rotate_token(const Rotation& p, int heads, Locate locate) {
 }
 
 template <class T, int kLength>
-TE_KERNEL(kThreads, 7)
-void rope_kernel(TE_PARAMS Params<T> p) {
+TE_KERNEL(kRopeThreads, 7)
+void rope_kernel(TE_PARAMS RopeParams<T> p) {
   const int64_t outer = blockIdx.x / p.inner, inner = blockIdx.x % p.inner;
   rotate_token<T, kLength>(p, p.groups * p.heads, [&](int number) {
     const int head = number % p.heads, group = number / p.heads;
@@ -130,7 +130,7 @@ void rope_kernel(TE_PARAMS Params<T> p) {
 }
 
 template <class T, int kLength>
-TE_KERNEL(kThreads, 7)
+TE_KERNEL(kRopeThreads, 7)
 void packed_rope_kernel(TE_PARAMS PackedParams<T> p) {
   const int first_value = p.q_share + p.kv_share, in_group = first_value + p.kv_share;
   const int64_t token = int64_t(blockIdx.x) * p.groups * p.d;
@@ -183,7 +183,7 @@ void rotate_packed(const Op& a, bool transposed, const Queue& queue) {
                             int(a.kv_heads / a.groups)};
     const bool usual = a.r <= kUsualRotation;
     run(usual ? packed_rope_kernel<T, kUsualRotation> : packed_rope_kernel<T, kLongestRotation>,
-        a.tokens, kThreads, queue, p);
+        a.tokens, kRopeThreads, queue, p);
   });
 }
 
@@ -193,11 +193,11 @@ void launch(const Rope& a, const Queue& queue) {
   const Rotation rotation = checked_rotation(a, a.groups * a.heads * a.d, a.transposed);
   with_type(a.dtype, [&](auto type) {
     using T = decltype(type);
-    const Params<T> p{rotation,           a.x.as<T>(),   a.out.as<T>(), Strides::of(a.x),
-                      Strides::of(a.out), int(a.groups), int(a.heads)};
+    const RopeParams<T> p{rotation,           a.x.as<T>(),   a.out.as<T>(), Strides::of(a.x),
+                          Strides::of(a.out), int(a.groups), int(a.heads)};
     const bool usual = a.r <= kUsualRotation;
     run(usual ? rope_kernel<T, kUsualRotation> : rope_kernel<T, kLongestRotation>,
-        a.outer * a.inner, kThreads, queue, p);
+        a.outer * a.inner, kRopeThreads, queue, p);
   });
 }
 

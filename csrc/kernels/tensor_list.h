@@ -14,7 +14,7 @@ namespace te {
 constexpr int kListThreads = 256, kRun = 4, kRound = kListThreads * kRun, kChunk = 4 * kRound;
 
 // A thread's run: from value `at` of the chunk that begins at `start` and has `end` values.
-struct Place {
+struct RunPlace {
   int64_t start;
   int at, end;
 };
@@ -25,7 +25,7 @@ TE_DEVICE void for_each_run(int64_t chunk, int64_t size, Visit&& visit) {
   const int64_t start = chunk * kChunk;
   const int end = size - start < kChunk ? int(size - start) : kChunk;
 #pragma unroll 1
-  for (int at = threadIdx.x * kRun; at < end; at += kRound) visit(Place{start, at, end});
+  for (int at = threadIdx.x * kRun; at < end; at += kRound) visit(RunPlace{start, at, end});
 }
 
 // A flat tensor of float32, float16 or bfloat16, or an absent one.
@@ -39,7 +39,7 @@ struct FloatArray {
   static FloatArray of(const Tensor& tensor) { return {tensor.data, tensor.dtype}; }
 
   // Apart from `values_of`, so that a thread can start all its loads before it waits for one.
-  TE_DEVICE Wide fetch(const Place& place) const {
+  TE_DEVICE Wide fetch(const RunPlace& place) const {
     if (dtype == DType::kFloat32) return Wide::load(from<float>(place), place.at, place.end);
     const Narrow bits = fetch_narrow(place);
     return {{bits.words[0], bits.words[1]}};
@@ -50,7 +50,7 @@ struct FloatArray {
     return dtype == DType::kFloat16 ? widen<Half>(fetched) : widen<Bfloat>(fetched);
   }
 
-  TE_DEVICE void store(const Place& place, const Floats<kRun>& x) const {
+  TE_DEVICE void store(const RunPlace& place, const Floats<kRun>& x) const {
     if (dtype == DType::kFloat32) {
       return Wide::rounded(x).store(from<float>(place), place.at, place.end);
     }
@@ -59,17 +59,17 @@ struct FloatArray {
                                                  : Narrow::rounded(x));
   }
 
-  TE_DEVICE Narrow fetch_narrow(const Place& place) const {
+  TE_DEVICE Narrow fetch_narrow(const RunPlace& place) const {
     return Narrow::load(from<Bfloat>(place), place.at, place.end);
   }
 
-  TE_DEVICE void store_narrow(const Place& place, const Narrow& bits) const {
+  TE_DEVICE void store_narrow(const RunPlace& place, const Narrow& bits) const {
     bits.store(from<Bfloat>(place), place.at, place.end);
   }
 
  private:
   template <class T>
-  TE_DEVICE T* from(const Place& place) const {
+  TE_DEVICE T* from(const RunPlace& place) const {
     return static_cast<T*>(data) + place.start;
   }
 

@@ -5,13 +5,13 @@
 namespace te {
 namespace {
 
-struct Params {
+struct TransposeParams {
   const uint8_t* data;
   uint8_t* data_t;
   int64_t m, n;
 };
 
-TE_KERNEL(kTileThreads, 3) void transpose_kernel(TE_PARAMS Params p) {
+TE_KERNEL(kTileThreads, 3) void transpose_kernel(TE_PARAMS TransposeParams p) {
   __shared__ TransposeBuffer buffer;
   const unsigned across = tiles_over(p.n);
   const Place at(blockIdx.x / across, blockIdx.x % across);
@@ -24,7 +24,7 @@ TE_KERNEL(kTileThreads, 3) void transpose_kernel(TE_PARAMS Params p) {
 }  // namespace
 
 void launch(const Transpose& a, const Queue& queue) {
-  const Params p{a.data.as<uint8_t>(), a.data_t.as<uint8_t>(), a.m, a.n};
+  const TransposeParams p{a.data.as<uint8_t>(), a.data_t.as<uint8_t>(), a.m, a.n};
   run(transpose_kernel, tiles_over(a.m) * tiles_over(a.n), kTileThreads, queue, p);
 }
 

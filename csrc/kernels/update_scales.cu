@@ -12,9 +12,9 @@
 namespace te {
 namespace {
 
-constexpr int kThreads = 1024, kModulesPerLaunch = 168;  // as many as fit in the arguments
+constexpr int kUpdateThreads = 1024, kModulesPerLaunch = 168;  // as many as fit in the arguments
 
-struct Params {
+struct UpdateParams {
   struct Module {
     float *history, *scale;
     int length, slots;
@@ -24,7 +24,7 @@ struct Params {
   bool most_recent;
 };
 
-TE_KERNEL(kThreads, 1) void update_scales_kernel(TE_PARAMS Params p) {
+TE_KERNEL(kUpdateThreads, 1) void update_scales_kernel(TE_PARAMS UpdateParams p) {
   __shared__ float waves[1][kMostWaves];
   const auto [history, scale, length, slots] = p.modules[blockIdx.x / p.most_slots];
   const int slot = blockIdx.x % p.most_slots;
@@ -36,7 +36,7 @@ TE_KERNEL(kThreads, 1) void update_scales_kernel(TE_PARAMS Params p) {
   if (bits_of(latest) >= kInfinityBits) return;
 
   float amax[1] = {latest};
-  for (int top = 1; top < length; top += kThreads) {
+  for (int top = 1; top < length; top += kUpdateThreads) {
     const int row = top + threadIdx.x;
     const float old = row < length ? history[row * slots + slot] : 0;
     const float next = row + 1 < length ? history[(row + 1) * slots + slot] : latest;
@@ -44,7 +44,7 @@ TE_KERNEL(kThreads, 1) void update_scales_kernel(TE_PARAMS Params p) {
     if (row < length) history[row * slots + slot] = next;
     if (!p.most_recent && bits_of(old) < kInfinityBits) amax[0] = raise_amax(amax[0], old);
   }
-  reduce_team(amax, kThreads, waves, Amax{});
+  reduce_team(amax, kUpdateThreads, waves, Amax{});
   if (threadIdx.x == 0) {
     const float ratio = p.fp8_max / amax[0] / p.headroom;
     scale[slot] = fmaxf(fminf(ratio, kLargestScale), kSmallestScale);
@@ -59,14 +59,14 @@ void launch(const std::vector<UpdateScales>& all, const Queue& queue) {
                a.history.shape_text(), ", expected at least one row and under 2^30 values");
   }
   for (size_t first = 0; first < all.size(); first += kModulesPerLaunch) {
-    Params p{{}, 0, all[0].fp8_max, std::exp2(all[0].margin), all[0].most_recent};
+    UpdateParams p{{}, 0, all[0].fp8_max, std::exp2(all[0].margin), all[0].most_recent};
     const int count = std::min<size_t>(kModulesPerLaunch, all.size() - first);
     for (int i = 0; i < count; ++i) {
       const UpdateScales& a = all[first + i];
       p.modules[i] = {a.history.as<float>(), a.scale.as<float>(), int(a.length), int(a.slots)};
       p.most_slots = std::max(p.most_slots, int(a.slots));
     }
-    run(update_scales_kernel, int64_t{count} * p.most_slots, kThreads, queue, p);
+    run(update_scales_kernel, int64_t{count} * p.most_slots, kUpdateThreads, queue, p);
   }
 }
 

@@ -8,13 +8,13 @@ namespace {
 
 constexpr size_t kValuesPerLaunch = 256;
 
-struct Params {
+struct UploadParams {
   int64_t* out;
   int64_t values[kValuesPerLaunch];
 };
 
 // A block for each value, since arguments are best read at an index that a whole wave shares.
-TE_KERNEL(kLargestWave, 1) void upload_kernel(TE_PARAMS Params p) {
+TE_KERNEL(kLargestWave, 1) void upload_kernel(TE_PARAMS UploadParams p) {
   if (threadIdx.x == 0) p.out[blockIdx.x] = p.values[blockIdx.x];
 }
 
@@ -23,7 +23,7 @@ TE_KERNEL(kLargestWave, 1) void upload_kernel(TE_PARAMS Params p) {
 void launch(const Upload& a, const Queue& queue) {
   for (size_t first = 0; first < a.values.size(); first += kValuesPerLaunch) {
     const size_t count = std::min(kValuesPerLaunch, a.values.size() - first);
-    Params p{a.out.as<int64_t>() + first, {}};
+    UploadParams p{a.out.as<int64_t>() + first, {}};
     std::copy_n(&a.values[first], count, p.values);
     run(upload_kernel, count, kLargestWave, queue, p);
   }
