@@ -1,6 +1,7 @@
 """Fixtures that say where a test runs."""
 
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -40,6 +41,14 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],  # shrinking over the host kernels takes minutes
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage goes through all that the tests have imported. On a GPU it
+    runs as it does for users, since it can spoil the capture of a graph."""
+    if not GPUS:
+        gc.freeze()
+        gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

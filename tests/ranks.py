@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import warnings
 from datetime import timedelta
@@ -58,6 +59,7 @@ def _through_the_host(device):
 
 def _main(rank, ranks, folder, function, device):
     faulthandler.enable()
+    gc.freeze()  # as in conftest.py
     _kept_alive = None if device == "cpu" else _through_the_host(device)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)
