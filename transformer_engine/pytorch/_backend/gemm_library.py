@@ -61,7 +61,7 @@ class Library:
             return fault
 
     def is_direct(self, operands: tuple[Any, ...]) -> bool:
-        return not (self._fault(operands) or self._has_mx_layouts or self._tuned)
+        return not (self._has_mx_layouts or self._tuned or self._fault(operands))
 
     def run(self, *operands: Any) -> bool | None:
         """As a back end of gemm.py."""
