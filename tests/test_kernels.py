@@ -133,7 +133,8 @@ def test_a_norms_gradient_by_whole_packs_and_by_parts(kernels, width, centered, 
 @pytest.mark.parametrize(
     ("width", "centered", "teams"),
     [(128, False, 8448), (768, False, 1056), (4096, False, 264), (5120, False, 128),
-     (1001, False, 2112), (17389, False, 128), (1001, True, 1056), (3072, True, 264)],
+     (1001, False, 2112), (17389, False, 128), (768, True, 1056), (1001, True, 1056),
+     (3072, True, 264), (4096, True, 264)],
 )  # fmt: skip
 def test_a_norms_teams_on_a_card_of_132_units(width, centered, teams):
     assert norm_teams(2 * width, centered, 132) == teams

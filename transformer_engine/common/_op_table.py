@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
-from ._formats import Fp8, Scaling
+from ._formats import Fp8, Scaling, ceil_div
 
 
 class Activation(IntEnum):
@@ -92,7 +92,8 @@ def norm_teams(row_bytes: int, centered: bool, compute_units: int) -> int:
     A team's size is the one that csrc/kernels/norm_backward.cu chooses for an aligned `x`.
     """
     is_ragged = row_bytes % 16 > 0
-    packs, held = -(-row_bytes // 16) + is_ragged, 4 if is_ragged and not centered else 2
+    packs = ceil_div(row_bytes, 16) + is_ragged
+    held = 4 if is_ragged and not centered else 2
     size = 4
     while size < 512 and size * held < packs:
         size += min(size, 64)
