@@ -99,7 +99,7 @@ def graphed(function: Function) -> Function:
     if not GPU:
         return function
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+    with torch.cuda.graph(graph, None, torch.cuda.current_stream(), "thread_local"):
         results = function()
 
     def replay() -> Any:

@@ -6,6 +6,8 @@
 On a GPU that does nothing. On the CPU it puts in a double that is as strict as the real thing:
 
 - A capture has no effect on memory or on the random stream, and may not read a value on the host.
+- A host read spoils it, and so does a wait for a stream, on another thread too unless that is let
+  through. PyTorch is then unusable until a capture has ended well.
 - A replay runs the recorded ATen ops and kernels on the recorded addresses, and nothing else.
 - A graph keeps no outside tensor alive. Its replay raises if one has been freed.
 - Memory that is freed during a capture is used again by later captures of the same pool.
@@ -17,6 +19,7 @@ import contextlib
 import functools
 import itertools
 import sys
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -41,6 +44,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 _pools, _handles = {}, itertools.count(1)
 _recorder = None
+_unusable = False
 _streams = []  # the side streams that are entered
 replays = collections.Counter()  # "all" counts every replay of the double
 
@@ -81,8 +85,9 @@ class _Pool:
 class _Recorder(TorchDispatchMode):
     """Runs each op, for the shapes of its results, and undoes it all at the end."""
 
-    def __init__(self, graph):
+    def __init__(self, graph, mode):
         super().__init__()
+        self.mode, self.thread, self.spoiled = mode, threading.current_thread(), False
         self.graph, self.before, self.made = graph, {}, []
         self.random, self.in_kernel = torch.get_rng_state(), False
 
@@ -152,6 +157,12 @@ class _Stream:
     def __init__(self):
         self.workspace = SimpleNamespace(freed=False)
 
+    def synchronize(self):
+        if _recorder:
+            own = _recorder.thread is threading.current_thread()
+            if _recorder.mode == "global" or (own and _recorder.mode == "thread_local"):
+                _refuse_to_read()
+
 
 @contextlib.contextmanager
 def _side_stream(device):
@@ -194,12 +205,12 @@ class Graph:
 
 
 @contextlib.contextmanager
-def _capture(graph, pool=None, stream=None):
-    global _recorder
+def _capture(graph, pool=None, stream=None, capture_error_mode="global"):
+    global _recorder, _unusable
     assert _recorder is None, "captures cannot be nested"
     graph._nodes, graph._pool = [], _pools.setdefault(pool or _new_handle(), _Pool())
     graph._stream = _streams[-1] if _streams else None
-    _recorder = recorder = _Recorder(graph)
+    _recorder = recorder = _Recorder(graph, capture_error_mode)
     try:
         with recorder:
             yield
@@ -207,6 +218,8 @@ def _capture(graph, pool=None, stream=None):
         _recorder = None
         recorder.undo()
         recorder.before.clear()
+        if _unusable := recorder.spoiled:
+            raise RuntimeError("The operation failed due to a previous error during capture.")
 
 
 def _new_handle():
@@ -218,7 +231,8 @@ def _is_capturing():
 
 
 def _refuse_to_read(*_):
-    raise RuntimeError("The host read a tensor, which is not permitted when a stream is capturing.")
+    _recorder.spoiled = True
+    raise RuntimeError("The host read or waited, which is not permitted when stream is capturing.")
 
 
 def _unless_capturing(function, instead):
@@ -237,7 +251,8 @@ def _patches():
         "CUDAGraph": Graph,
         "graph": _capture,
         "graph_pool_handle": _new_handle,
-        **dict.fromkeys(("Stream", "stream", "current_stream", "synchronize"), nothing),
+        "Stream": _Stream,
+        **dict.fromkeys(("stream", "current_stream", "synchronize"), nothing),
         "is_current_stream_capturing": _is_capturing,
     }
     yield mock.patch.multiple(torch.cuda, **cuda)
@@ -272,3 +287,4 @@ def graphs_on(device):
             for patch in _patches():
                 stack.enter_context(patch)
         yield
+        assert not _unusable, "the last capture was spoiled"

@@ -1,6 +1,7 @@
 """A whole training step in `torch.cuda.graph`, and the double that stands in for it on the CPU."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -41,6 +42,15 @@ def test_the_double_refuses_host_reads_and_freed_memory(device):
     tensors.clear()
     with pytest.raises(RuntimeError, match="freed"):
         graph.replay()
+
+
+def test_another_thread_may_wait_for_its_stream(device):
+    x, other = torch.ones(4, device=device), torch.cuda.Stream()
+    with ThreadPoolExecutor(1) as thread:
+        graph, y = captured(lambda: thread.submit(other.synchronize).result() or x * 2, device)
+    x.fill_(3)
+    graph.replay()
+    assert y.tolist() == [6] * 4
 
 
 def test_graphs_of_one_pool_share_freed_memory(device):

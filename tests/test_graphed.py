@@ -181,6 +181,36 @@ def test_a_partial_graph_leaves_the_other_postponed_gradients_alone(device):
     assert block.first.weight.grad.any()
 
 
+@pytest.mark.parametrize("where", ["forward", "backward", "hidden"])
+def test_a_spoiled_capture_leaves_training_and_later_captures_as_they_were(device, where):
+    def read(x):
+        x.sum().item()
+
+    def reading(x):
+        if where == "backward":
+            x.register_hook(read)
+        else:
+            with contextlib.suppress(*[RuntimeError] * (where == "hidden")):
+                read(x)
+        return x
+
+    def run(wrap):
+        model, trace = small_model(device), []
+        if wrap is graphed:
+            message = "previous error" if where == "hidden" else "not permitted"
+            with pytest.raises(RuntimeError, match=message):
+                graphed(lambda x: reading(model(x)), device)
+        trace.append(torch.rand(4, device=device))
+        model = wrap(model, device)
+        for index in range(2):
+            with under("delayed"):
+                model(batch(index, device)).square().sum().backward()
+            descend(model, trace)
+        return trace
+
+    both(run)
+
+
 def test_a_step_between_the_two_passes_is_an_error_as_in_eager_mode(device):
     layer = graphed(te.Linear(32, 32, device=device), device, "plain")
     y = layer(batch(0, device))

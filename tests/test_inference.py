@@ -9,6 +9,7 @@ import pytest
 import torch
 from attention_formulas import attended
 from torch.nn.utils.rnn import pad_sequence
+from training import capturing
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
@@ -325,7 +326,7 @@ def test_one_cuda_graph_serves_every_step(qkv_format, layout):
     cache.pre_step({0: 2})
     model(x, inference_params=cache)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         out = model(x, inference_params=cache)
     cache.reset()
 
@@ -359,7 +360,7 @@ def test_no_step_waits_for_the_gpu(qkv_format, layout):
 @needs_gpu
 def test_a_capture_refuses_what_a_replay_would_repeat():
     cache = cache_of()
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with capturing(torch.cuda.CUDAGraph()):
         torch.zeros(1, device="cuda")
         with pytest.raises(RuntimeError, match="before the capture"):
             cache.allocate_memory(1)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from training import under
+from training import capturing, under
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch import router
@@ -178,7 +178,7 @@ def test_a_captured_block_follows_new_routes(mode):
         return y.detach(), *torch.autograd.grad(y.square().sum(), list(experts.parameters()))
 
     step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing(graph := torch.cuda.CUDAGraph()):
         captured = step()
     logits.normal_()
     graph.replay()

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch.nn import Parameter
+from training import capturing
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.optimizers import FusedAdam, FusedSGD
@@ -291,7 +292,7 @@ def test_a_graph_replays_with_new_steps_and_rates(storage):
         for _ in range(2)
     )
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         graphed.step()
     for lr in (0.1, 0.2):
         for optimizer, step in ((eager, eager.step), (graphed, graph.replay)):

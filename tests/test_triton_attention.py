@@ -10,6 +10,7 @@ import torch
 from attention_formulas import assert_same_function, attended, exact
 from attention_sweep import check, draw
 from torch.utils.checkpoint import checkpoint
+from training import capturing
 from triton_attention import DEVICE, only_triton
 
 import transformer_engine.pytorch as te
@@ -312,7 +313,7 @@ def test_a_graph_replays_with_new_offsets_and_new_dropout():
 
     qkv = operands(300)
     step()
-    with torch.cuda.graph(graph):  # which also fails if anything waits for the GPU
+    with capturing(graph):  # which also fails if anything waits for the GPU
         captured = step()
     offsets.copy_(integers(0, 250, 290))
     torch.manual_seed(5)

@@ -24,6 +24,11 @@ def under(mode):
     return te.autocast(enabled=mode != "plain", recipe=RECIPES.get(mode))
 
 
+def capturing(graph):
+    """A process that has collected JAX's tests has a thread that would spoil a capture."""
+    return torch.cuda.graph(graph, capture_error_mode="thread_local")
+
+
 def small_model(device, dtype=torch.float32):
     torch.manual_seed(1)
     options = {"device": device, "params_dtype": dtype}

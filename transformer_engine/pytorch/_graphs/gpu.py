@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,17 +52,51 @@ def _on_the_capturing_stream() -> Iterator[None]:
 @contextlib.contextmanager
 def capturing(pool: Any) -> Iterator[Any]:
     """Gives the graph of what is launched inside, on a side stream."""
-    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+    pool = torch.cuda.graph_pool_handle() if pool is None else pool
+    graph, capture = _new_capture(pool)
+    with _without_collection(), _on_the_capturing_stream():
+        capture.__enter__()
+        try:
+            yield graph
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # which only points to the first error
+                _end(capture, pool)
+            raise
+        _end(capture, pool)
+
+
+def _new_capture(pool: Any) -> tuple[Any, Any]:
+    graph = torch.cuda.CUDAGraph()
     for generator in get_all_rng_states().values():
         if has_graphs(generator.device):
             graph.register_generator_state(generator)
-    gc.disable()  # destroying another graph would spoil the capture
+    # In the default mode, any thread that waits for a stream spoils the capture, as JAX's does.
+    stream = torch.cuda.current_stream()
+    return graph, torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+
+
+def _end(capture: Any, pool: Any) -> None:
+    """After a spoiled capture, PyTorch 2.11's allocator and generators take it to be going on. No
+    random number can then be drawn until another capture has ended."""
     try:
-        with (
-            _on_the_capturing_stream(),
-            torch.cuda.graph(graph, pool=pool, stream=torch.cuda.current_stream()),
-        ):
-            yield graph
+        capture.__exit__(None, None, None)
+    except RuntimeError:
+        with contextlib.suppress(AttributeError, RuntimeError):  # where PyTorch has done it
+            torch._C._cuda_endAllocateToPool(torch._C._cuda_getDevice(), pool)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            with _new_capture(None)[1]:
+                pass
+        raise
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying another graph would spoil a capture."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
         if collects:
             gc.enable()
