@@ -328,9 +328,9 @@ class TransformerLayer(torch.nn.Module):
         x = (
             hidden_states if hidden_states.dtype == dtype else hidden_states.to(dtype)
         ).contiguous()
-        apart = cross is not None or inference_params is not None or checkpoint_core_attention
+        apart = cross is not None or checkpoint_core_attention
         if not (apart or torch.compiler.is_compiling()):
-            y = self._as_one_chain(x, rotary_pos_emb, own, is_first_microbatch)
+            y = self._as_one_chain(x, rotary_pos_emb, own, is_first_microbatch, inference_params)
             if y is not None:
                 return y
         branch = self.self_attention(x, **own, **common)
@@ -345,14 +345,14 @@ class TransformerLayer(torch.nn.Module):
         return self.layernorm(x) if self.output_layernorm else x
 
     def _as_one_chain(
-        self, x: Tensor, table: Any, options: dict[str, Any], first: bool | None
+        self, x: Tensor, table: Any, options: dict[str, Any], first: bool | None, cache: Any
     ) -> Tensor | None:
         attention, mlp = self._modules["self_attention"], self._modules["layernorm_mlp"]
         if self.parallel_attention_mlp or self.output_layernorm or not self._fuses_residual(mlp):
             return None
         if type(attention) is not MultiheadAttention:
             return None
-        y: Tensor | None = _joint.run(attention, x, table, options, first, mlp)
+        y: Tensor | None = _joint.run(attention, x, table, options, first, cache, mlp)
         return y
 
     def _fuses_residual(self, mlp: Any) -> bool:

@@ -257,11 +257,14 @@ class CachedCall(StepQueries):
         k, v = params.step(self.layer, k, v, layout)[:2]
         params._writers[self.layer] = self.writer
         if not self.direct:
-            keys = self.request.keys
-            keys.pages = params._pages(self.rows)
-            assert keys.longest is not None
-            keys.longest = min(keys.longest, keys.pages.shape[1] * k.shape[1])
+            self.point_to_cache(k)
         return k, v
+
+    def point_to_cache(self, cached_keys: Tensor) -> None:
+        keys = self.request.keys
+        keys.pages = self.params._pages(self.rows)
+        assert keys.longest is not None
+        keys.longest = min(keys.longest, keys.pages.shape[1] * cached_keys.shape[1])
 
 
 def _columns(x: object) -> int:

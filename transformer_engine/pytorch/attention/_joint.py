@@ -31,11 +31,11 @@ from .._tracing import never_compile
 from ..module import LayerNormLinear, LayerNormMLP, Linear
 from ..module._base import is_watched
 from ..module._parallel import with_bias
-from . import _backends
-from ._cached_call import Options
+from . import _backends, _decoding
+from ._cached_call import CachedCall, Options
 from ._request import make_request
 from ._rotation import Packing
-from ._stage import Passes, SelfAttention
+from ._stage import SelfAttention
 from .dot_product_attention import DotProductAttention
 
 _NORM = ("layer_norm_weight", "layer_norm_bias")
@@ -57,8 +57,9 @@ _latest: weakref.WeakKeyDictionary[Any, dict[bool, Any]] = weakref.WeakKeyDictio
 
 
 def run(
-    attention: Any, x: Tensor, table: Any, options: Options, first: bool | None, mlp: Any = None
-) -> Any:
+    attention: Any, x: Tensor, table: Any, options: Options, first: bool | None, cache: Any,
+    mlp: Any = None,
+) -> Any:  # fmt: skip
     """What `attention` gives, or with `mlp` what their layer does. None if they must run apart."""
     if options["attention_mask"] is not None or not _VALUES.issuperset(map(type, options.values())):
         return None
@@ -67,19 +68,23 @@ def run(
     if not (linears := _linears(attention, mlp)):
         return None
     check_tensor("hidden_states", x)
+    core = attention._modules["core_attention"]
+    if cache is not None and not _decoding.can_join(cache, core, x):
+        return None
     qkv, proj, frame = linears[0], linears[1], region.local.thread.frame
     if earlier := region.in_backward() and qkv._scaler.log.find(peek=True):
         if earlier.modules != len(linears):
             return None
         frame = replay.frame_to_follow(frame, earlier)
-    elif must_call(attention._modules["core_attention"], *linears, *([attention] if mlp else ())):
+    elif must_call(core, *linears, *([attention] if mlp else ())):
         return None
     if frame.policy is not None and (frame.policy.fp8_attention or not frame.policy.is_uniform):
         return None
     layout = (attention._packing, attention.qkv_format == "bshd", attention.rotary_pos_interleaved)
     late_bias = mlp is not None and proj.use_bias and proj.return_bias
     block = mlp._biased_block_chain if late_bias else mlp and mlp._block_chain
-    if (chain := _chain_for(qkv._chain, layout, proj._chain, block)) is None:
+    stage = SelfAttention if cache is None else _decoding.CachedAttention
+    if (chain := _chain_for(qkv._chain, stage, layout, proj._chain, block)) is None:
         return None
 
     norm = qkv._named(_NORM) if attention.input_layernorm else []
@@ -88,9 +93,13 @@ def run(
     trains = torch.is_grad_enabled() and (
         x.requires_grad or any(t is not None and t.requires_grad for t in tensors)
     )
-    if (passes := _passes(attention, x, dtype, table, options, trains)) is None:
+    if (passes := _passes(attention, x, dtype, table, options, trains, cache)) is None:
         return None
-    tensors += table, *proj._weight_and_bias()
+    tensors.append(table)
+    if cache is not None:
+        passes, of_step = passes
+        tensors += *of_step, *cache.cache_manager.cache[core.layer_number]
+    tensors += proj._weight_and_bias()
     if late_bias:
         tensors.append(proj._joined(proj.bias_names).to(dtype))
     if mlp is not None:
@@ -106,6 +115,8 @@ def run(
         return None
     call = start(linears, chain, tensors, first is not None)
     call.passes = passes
+    if cache is not None:
+        cache._writers[core.layer_number] = id(core)
     caches = [] if first is None else [m._weight_cache(call.plan.setting, first) for m in linears]
     if call.plan.setting.caches_weights:
         y = _with_cached_weights(call, tensors, linears, caches)
@@ -142,10 +153,12 @@ def must_call(*parts: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _chain_for(qkv: Chain, layout: tuple[Any, ...], proj: Chain, mlp: Chain | None) -> Chain | None:
-    if {type(stage) for stage in qkv.stages + proj.stages} - {Norm, Dense}:
+def _chain_for(
+    qkv: Chain, stage: type[SelfAttention], layout: tuple[Any, ...], proj: Chain, mlp: Chain | None
+) -> Chain | None:
+    if {type(each) for each in qkv.stages + proj.stages} - {Norm, Dense}:
         return None
-    stages: list[Any] = [*qkv.stages, SelfAttention(*layout), *proj.stages]
+    stages: list[Any] = [*qkv.stages, stage(*layout), *proj.stages]
     if mlp is not None:
         if not isinstance(stages[0], Norm):
             return None
@@ -155,30 +168,38 @@ def _chain_for(qkv: Chain, layout: tuple[Any, ...], proj: Chain, mlp: Chain | No
 
 
 def _passes(
-    attention: Any, x: Tensor, dtype: torch.dtype, table: Any, options: Options, trains: bool
-) -> Passes | None:
+    attention: Any, x: Tensor, dtype: torch.dtype, table: Any, options: Options, trains: bool,
+    cache: Any,
+) -> Any:  # fmt: skip
+    """The stage's `Passes`, or under a cache what is `Shared`. None if no back end has them."""
     values = *options.values(), *_OF_ATTENTION(attention)
     values += _OF_CORE(attention._modules["core_attention"])
     kind: Any = (x.shape, x.device, dtype, values, _backends.circumstances())
     if table is not None:
         check_tensor("rotary_pos_emb", table)
         kind += (table.shape, table.device, table.requires_grad and torch.is_grad_enabled())
+    if cache is not None:
+        if not _VALUES.issuperset(map(type, values)):
+            return None
+        find = functools.partial(_choose, attention, x, dtype, table, dict(options), False, cache)
+        return _decoding.once_a_step(cache, kind, find)
     latest = _latest.get(attention) or _latest.setdefault(attention, {})
     known, passes = latest.get(trains, (None, None))
     if kind != known:
         if not _VALUES.issuperset(map(type, values)):  # a list could change unseen
             return None
         with _disable_current_modes():  # selective checkpointing counts the ops that it sees
-            passes = _choose(attention, x, dtype, table, dict(options), trains)
+            passes = _choose(attention, x, dtype, table, dict(options), trains, None)
         latest[trains] = kind, passes
     return passes
 
 
 def _choose(
-    attention: Any, x: Tensor, dtype: torch.dtype, table: Any, options: Options, trains: bool
-) -> Passes | None:
+    attention: Any, x: Tensor, dtype: torch.dtype, table: Any, options: Options, trains: bool,
+    cache: Any,
+) -> Any:  # fmt: skip
     """Check the call as the modules would, and ask the back ends about stand-ins for q, k and v."""
-    attention._prepare(x, None, table, None, options)
+    attention._prepare(x, None, table, cache, options)
     core, extent, packing = attention.core_attention, attention._extent(x, None), attention._packing
     heads = tuple((packing.groups * count, packing.head_size) for count in packing.heads)
     if core._heads != heads or core.attention_type != "self" or core.softmax_type != "vanilla":
@@ -186,7 +207,8 @@ def _choose(
     if core.return_max_logit or options["core_attention_bias_type"] != "no_bias":
         return None
     options |= {name: getattr(core, name) for name in _BAND if options[name] is None}
-    request = make_request(extent, **options)
+    call = None if cache is None else CachedCall(cache, core, extent, dtype, options)
+    request = make_request(extent, **options) if call is None else call.request
     core._complete(request, extent)
     if table is None:
         width = packing.groups * sum(packing.heads) * packing.head_size
@@ -194,6 +216,8 @@ def _choose(
     else:
         parts = [x.new_empty((*x.shape[:2], *own), dtype=dtype) for own in heads]
     q, k, v = (part.detach().requires_grad_(trains) for part in parts)
+    if call is not None:
+        return _decoding.shared_by(call, q)
     return _backends.choose(q, k, v, request).passes(q, k, v, request)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -38,7 +38,8 @@ class SelfAttention(Stage):
     packing: Packing
     batch_first: bool
     interleaved: bool
-    unchecked, taped = ("rotary_pos_emb",), True
+    unchecked: ClassVar[tuple[str, ...]] = ("rotary_pos_emb",)
+    taped = True
 
     def parameters(self, width: int) -> Shapes:
         return dict.fromkeys(self.unchecked, ())
@@ -46,19 +47,24 @@ class SelfAttention(Stage):
     def output_width(self, width: int) -> int:
         return self.packing.groups * self.packing.heads[0] * self.packing.head_size
 
-    def _rotation(self, angles: Tensor) -> tuple[Any, ...]:
-        return angles, None, self.batch_first, self.interleaved, self.packing.groups
+    def _rotation(self, angles: Tensor, positions: Tensor | None = None) -> tuple[Any, ...]:
+        return angles, positions, self.batch_first, self.interleaved, self.packing.groups
+
+    def _split(
+        self, run: Run, x: Operand, table: Tensor | None, positions: Tensor | None = None
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """Gives q, k and v, and the angles that the first two were turned by."""
+        if table is None:
+            return self.packing.split(x.plain), None
+        angles, (groups, heads, size) = as_dtype(table, torch.float32).flatten(1), self.packing
+        parts = [run.empty((*x.shape[:2], groups * n, size), x.plain.dtype) for n in heads]
+        run.ops.split_rope(x.plain, *parts, *self._rotation(angles, positions))
+        return parts, angles
 
     def forward(
         self, run: Run, step: Step, x: Operand, parameters: Sequence[Any]
     ) -> tuple[Operand, Saved]:
-        angles, (groups, heads, size) = parameters[0], self.packing
-        if angles is None:
-            parts = self.packing.split(x.plain)
-        else:
-            angles = as_dtype(angles, torch.float32).flatten(1)
-            parts = [run.empty((*x.shape[:2], groups * n, size), x.plain.dtype) for n in heads]
-            run.ops.split_rope(x.plain, *parts, *self._rotation(angles))
+        parts, angles = self._split(run, x, parameters[0])
         out, *kept = as_one(run.ops, run.passes.forward, *parts)
         return run.convert(out.flatten(2), step.y), (*kept, angles)
 

@@ -112,13 +112,8 @@ def runnable(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
-    if not torch.compiler.is_compiling():
-        report.note("attention", "triton-fp8" if request.fp8 else "triton")
-    dtype, layout, queries, keys = q.dtype, request.qkv_format, request.queries, request.keys
-    q, k, v = runnable(q, k, v)
-    if request.fp8:
-        q, k, v = _fp8.without_padding(q, k, v, request)
+def call_of(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Call:
+    layout, queries, keys = request.qkv_format, request.queries, request.keys
     longest = _longest(q, queries, layout), _longest(k, keys, layout)
     same_sides = (
         keys.pages is None
@@ -130,6 +125,17 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
     trains = torch.is_grad_enabled() and any(trained)
     parts = 1 if trains else _key_parts(k, request, longest, sequences(q, request))
     flags = (bool(same_sides), request.max_logit, wants_determinism(), request.fp8, parts)
+    return Call(layout, longest, options_of(request), *flags)
+
+
+def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
+    if not torch.compiler.is_compiling():
+        report.note("attention", "triton-fp8" if request.fp8 else "triton")
+    dtype, layout, queries, keys = q.dtype, request.qkv_format, request.queries, request.keys
+    q, k, v = runnable(q, k, v)
+    if request.fp8:
+        q, k, v = _fp8.without_padding(q, k, v, request)
+    call = call_of(q, k, v, request)
     bias, slopes, hidden = grids_of(request)
     tensors: list[Any] = [
         k,
@@ -141,13 +147,12 @@ def run(q: Tensor, k: Tensor, v: Tensor, request: Request) -> Result:
         hidden,
         seeds(q) if request.dropout > 0 else None,
         *_bounds(queries, layout),
-        *([None] * 3 if same_sides else _bounds(keys, layout)),
+        *([None] * 3 if call.same_sides else _bounds(keys, layout)),
     ]
     if torch.compiler.is_compiling():  # which refuses a tensor that is passed twice
         tensors = [None if x is None else x.view_as(x) for x in tensors]
     elif torch.is_grad_enabled():  # such as a mask from an evaluation, which cannot be saved
         tensors = [x.clone() if x is not None and x.is_inference() else x for x in tensors]
-    call = Call(layout, longest, options_of(request), *flags)
     out, largest = FlashAttention.apply(call, q, *tensors)
     return out.flatten(-2).to(dtype), None if largest is None else largest.to(dtype)
 

@@ -32,7 +32,7 @@ class Call(NamedTuple):
         return Problem(*tensors, *sizes, *self.options)
 
 
-def _locate(out: Tensor, tokens: int, longest: int, padding: Any, offsets: Any, starts: Any) -> Any:
+def locate(out: Tensor, tokens: int, longest: int, padding: Any, offsets: Any, starts: Any) -> Any:
     """One side's spans and order."""
     if padding is not None:
         order = out.new_empty((padding.shape[0], longest + 1), dtype=torch.int32)
@@ -56,7 +56,7 @@ def _room(like: Tensor, shape: Any, ragged: bool, dtype: torch.dtype | None = No
     return (like.new_zeros if ragged else like.new_empty)(shape, dtype=dtype)
 
 
-def _merged(call: Call, out: Tensor, log_sums: Tensor) -> Tensor:
+def merged(call: Call, out: Tensor, log_sums: Tensor) -> Tensor:
     """The output from those of the parts of the keys. A part that has none has an infinite sum."""
     logits = log_sums.unflatten(1, (call.key_parts, -1)).nan_to_num(math.nan, -1e30) * math.log(2)
     shares = logits.softmax(1).permute((3, 0, 1, 2) if call.qkv_format == "sbhd" else (0, 3, 1, 2))
@@ -120,9 +120,9 @@ class FlashAttention(torch.autograd.Function):
         out = _room(
             q, (*q.shape[:-2], heads, v.shape[-1]), ragged, torch.float32 if parted else None
         )
-        queries = keys = _locate(out, q.shape[0], call.longest[0], *bounds[:3])
+        queries = keys = locate(out, q.shape[0], call.longest[0], *bounds[:3])
         if not call.same_sides:
-            keys = _locate(out, k.shape[0], call.longest[1], *bounds[3:])
+            keys = locate(out, k.shape[0], call.longest[1], *bounds[3:])
         tensors = (queries[0], keys[0], queries[1], keys[1], pages, bias, slopes, hidden, seeds)
         scales: Any = (None,) * 3
         operands = stored = (q, k, v)
@@ -146,7 +146,7 @@ class FlashAttention(torch.autograd.Function):
         if largest is not None:
             largest = largest.unflatten(1, (call.key_parts, -1)).amax((0, 1, 3)).to(q.dtype)
             ctx.mark_non_differentiable(largest)
-        return _merged(call, out, log_sums).to(q.dtype) if parted else out, largest
+        return merged(call, out, log_sums).to(q.dtype) if parted else out, largest
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, _: Any) -> tuple[Tensor | None, ...]:

@@ -303,9 +303,9 @@ class MultiheadAttention(torch.nn.Module):
             "thd_attention_policy_dispatch": thd_attention_policy_dispatch,
         }
         cache, first = inference_params, is_first_microbatch
-        apart = cache is not None or encoder_output is not None or checkpoint_core_attention
+        apart = encoder_output is not None or checkpoint_core_attention
         if not (apart or torch.compiler.is_compiling()):
-            result = _joint.run(self, hidden_states, rotary_pos_emb, options, first)
+            result = _joint.run(self, hidden_states, rotary_pos_emb, options, first, cache)
             if result is not None:
                 return result
         rotations = self._prepare(hidden_states, encoder_output, rotary_pos_emb, cache, options)
