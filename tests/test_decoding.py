@@ -139,6 +139,30 @@ def test_what_has_to_run_apart(cause):
         assert [step_of(layers, cache, {0: 1})[1] for _ in range(2)] == [1, 1]
 
 
+@pytest.mark.parametrize("of_class", [False, True])
+@pytest.mark.parametrize("of_manager", [False, True])
+def test_a_patch_sees_every_step(of_manager, of_class):
+    layers = layers_of({})
+    cache = cache_for(layers)
+    owner = cache.cache_manager if of_manager else cache
+    with mock.patch.object(type(owner) if of_class else owner, "step", wraps=owner.step) as step:
+        for _ in range(3):
+            step_of(layers, cache, {0: 1})
+    assert step.call_count == 3
+
+
+def test_lengths_that_are_changed_between_two_layers():
+    layers, outputs = layers_of({}, {}), []
+    for model in layers, called_apart(copy.deepcopy(layers)):
+        cache = cache_for(model)
+        torch.manual_seed(2)
+        step_of(model, cache, {0: 3})
+        step_of(model[:1], cache, {0: 1})
+        cache.cu_seqlens_kv[1:] -= 2
+        outputs.append(passed(model[1:], cache, (1, 1))[0])
+    assert torch.equal(*outputs)
+
+
 def test_a_bad_call_after_a_good_one_in_the_same_step_stores_nothing():
     layers, twin = layers_of({}, {}), layers_of({})
     cache, angles = cache_for(layers), table(DEVICE)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from conftest import GPUS
 from graph_double import graphs_on
 from training import MODES, assert_same_run, batch, scales_of, small_model, under
 
@@ -51,6 +52,22 @@ def test_another_thread_may_wait_for_its_stream(device):
     x.fill_(3)
     graph.replay()
     assert y.tolist() == [6] * 4
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.12", reason="PyTorch ends the allocation itself")
+@pytest.mark.parametrize("device", GPUS)
+def test_a_spoiled_capture_gives_its_memory_back(device):
+    pool, x = torch.cuda.graph_pool_handle(), torch.ones(1, device=device)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    with gpu.side_stream(x.device):
+        with pytest.raises(RuntimeError, match="not permitted"), gpu.capturing(pool):
+            x.repeat(1 << 26)[0].item()
+        with pytest.raises(RuntimeError, match="Get another"), gpu.capturing(pool):
+            pass
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < before + (1 << 26)
+    assert torch.rand(8, device=device).cpu().pin_memory().is_pinned()
 
 
 def test_graphs_of_one_pool_share_freed_memory(device):

@@ -13,6 +13,9 @@ from torch import Generator, Tensor
 
 from ..distributed._rng import get_all_rng_states
 
+# By their pool. The allocator of pinned memory still points to them, and no call tells it to stop.
+_spoiled: dict[Any, Any] = {}
+
 
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
@@ -53,6 +56,11 @@ def _on_the_capturing_stream() -> Iterator[None]:
 def capturing(pool: Any) -> Iterator[Any]:
     """Gives the graph of what is launched inside, on a side stream."""
     pool = torch.cuda.graph_pool_handle() if pool is None else pool
+    if pool in _spoiled:
+        raise RuntimeError(
+            f"A capture into the pool {pool} has failed, and PyTorch cannot use it again. "
+            "Get another from torch.cuda.graph_pool_handle."
+        )
     graph, capture = _new_capture(pool)
     with _without_collection(), _on_the_capturing_stream():
         capture.__enter__()
@@ -60,9 +68,9 @@ def capturing(pool: Any) -> Iterator[Any]:
             yield graph
         except BaseException:
             with contextlib.suppress(RuntimeError):  # which only points to the first error
-                _end(capture, pool)
+                _end(graph, capture, pool)
             raise
-        _end(capture, pool)
+        _end(graph, capture, pool)
 
 
 def _new_capture(pool: Any) -> tuple[Any, Any]:
@@ -75,14 +83,16 @@ def _new_capture(pool: Any) -> tuple[Any, Any]:
     return graph, torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
 
 
-def _end(capture: Any, pool: Any) -> None:
+def _end(graph: Any, capture: Any, pool: Any) -> None:
     """After a spoiled capture, PyTorch 2.11's allocator and generators take it to be going on. No
     random number can then be drawn until another capture has ended."""
     try:
         capture.__exit__(None, None, None)
     except RuntimeError:
         with contextlib.suppress(AttributeError, RuntimeError):  # where PyTorch has done it
-            torch._C._cuda_endAllocateToPool(torch._C._cuda_getDevice(), pool)
+            torch._C._cuda_endAllocateToPool(device := torch._C._cuda_getDevice(), pool)
+            torch._C._cuda_releasePool(device, pool)
+            _spoiled[pool] = graph
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             with _new_capture(None)[1]:

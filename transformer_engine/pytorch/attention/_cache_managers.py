@@ -136,6 +136,10 @@ class _PageWriter(KVCacheManager):
         pages = self._pages_to_return(new_k, qkv_format)
         return k[:pages], v[:pages]
 
+    def _destinations(self) -> Tensor:
+        """[2, tokens]: the page and the slot of each new token."""
+        return self._routes[: self._tokens, 3:].T
+
     def _pages_to_return(self, new_k: Tensor, qkv_format: str) -> int:
         return self._shape[0]
 

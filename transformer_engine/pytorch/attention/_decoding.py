@@ -7,9 +7,9 @@ others hand the same tensors to the same tape.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,13 +23,14 @@ from .._core.tape import as_one
 from . import _backends, _triton
 from ._cache_managers import NonPagedKVCacheManager, PagedKVCacheManager
 from ._cached_call import CachedCall
-from ._stage import SelfAttention
+from ._stage import Choices, Chosen, SelfAttention
 from ._step import is_capturing
 from ._triton_function import Call, locate, merged, row_shape
 from .inference import InferenceParams
 
 _OF_STEP = ("positions", "page", "slot", "query_spans", "key_spans", "pages")
 _OWN_MANAGERS = (NonPagedKVCacheManager, PagedKVCacheManager)
+_OWN_STEPS = (InferenceParams.step, PagedKVCacheManager.step)
 
 
 @dataclass(frozen=True)
@@ -66,16 +67,8 @@ class _Pass:
         return merged(call, out, log_sums).to(q.dtype) if parted else out
 
 
-class Shared(NamedTuple):
-    """What the layers of one kind share in one step."""
-
-    passes: _Pass
-    tensors: tuple[Any, ...]  # as in _OF_STEP
-
-
-# By cache: its latest step, and each kind of call that it has had in that step.
-_known: weakref.WeakKeyDictionary[InferenceParams, tuple[object, list[tuple[Any, Shared | None]]]]
-_known = weakref.WeakKeyDictionary()
+_of_steps: weakref.WeakKeyDictionary[InferenceParams, tuple[object, int, Choices]]
+_of_steps = weakref.WeakKeyDictionary()
 
 
 def can_join(cache: Any, core: Any, x: Tensor) -> bool:
@@ -83,6 +76,9 @@ def can_join(cache: Any, core: Any, x: Tensor) -> bool:
     modules have to see the call."""
     if type(cache) is not InferenceParams or type(cache.cache_manager) not in _OWN_MANAGERS:
         return False
+    for owner in cache, cache.cache_manager:  # a patch has to see each token that is stored
+        if getattr(owner.step, "__func__", None) not in _OWN_STEPS:
+            return False
     step, layer = cache._step, core.layer_number
     if step is None or not (step.has_past and cache._settled) or torch.is_grad_enabled():
         return False
@@ -93,20 +89,15 @@ def can_join(cache: Any, core: Any, x: Tensor) -> bool:
     return not is_capturing(x.device)
 
 
-def once_a_step(
-    cache: InferenceParams, kind: Any, find: Callable[[], Shared | None]
-) -> Shared | None:
-    step, found = _known.get(cache, (None, []))
-    if step is not cache._step:
-        _known[cache] = cache._step, (found := [])
-    for known, shared in found:
-        if known == kind:
-            return shared
-    found.append((kind, shared := find()))
-    return shared
+def choices_in(cache: InferenceParams) -> Choices:
+    """Those that earlier layers have made in this step."""
+    step, version, choices = _of_steps.get(cache, (None, 0, []))
+    if step is not cache._step or version != cache.cu_seqlens_kv._version:
+        _of_steps[cache] = cache._step, cache.cu_seqlens_kv._version, (choices := [])
+    return choices
 
 
-def shared_by(call: CachedCall, q: Tensor) -> Shared | None:
+def choose(call: CachedCall, q: Tensor) -> Chosen | None:
     """`q` stands in for the queries. None unless our Triton kernel is to read the cache."""
     manager, request = call.params.cache_manager, call.request
     keys, values = manager.cache[call.layer]
@@ -120,8 +111,8 @@ def shared_by(call: CachedCall, q: Tensor) -> Shared | None:
         locate(q, len(q), longest, None, side.offsets, None)[0]
         for side, longest in zip((request.queries, request.keys), own.longest)
     ]
-    places = manager._routes[: call.step.tokens, 3:].T.view(2, call.rows, call.widest)
+    places = manager._destinations().view(2, call.rows, call.widest)
     page, slot = (places if request.qkv_format == "bshd" else places.mT).contiguous()
     tensors = (call.positions(), page, slot, *spans, request.keys.pages)
     # The spans have the keys' lengths now, so longer keys need no new tape.
-    return Shared(_Pass(own._replace(longest=(call.widest, 0))), tensors)
+    return Chosen(_Pass(own._replace(longest=(call.widest, 0))), tensors)

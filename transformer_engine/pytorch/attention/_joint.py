@@ -35,7 +35,7 @@ from . import _backends, _decoding
 from ._cached_call import CachedCall, Options
 from ._request import make_request
 from ._rotation import Packing
-from ._stage import SelfAttention
+from ._stage import Choices, Chosen, SelfAttention
 from .dot_product_attention import DotProductAttention
 
 _NORM = ("layer_norm_weight", "layer_norm_bias")
@@ -52,8 +52,8 @@ _OF_CORE = operator.attrgetter(
     *_BAND, "softmax_scale", "softmax_type", "return_max_logit", "attention_type", "_heads"
 )
 
-# By module, then by whether gradients are wanted: its latest kind of call, and that one's passes.
-_latest: weakref.WeakKeyDictionary[Any, dict[bool, Any]] = weakref.WeakKeyDictionary()
+_MOST_CHOICES = 8
+_of_modules: weakref.WeakKeyDictionary[Any, Choices] = weakref.WeakKeyDictionary()
 
 
 def run(
@@ -93,12 +93,11 @@ def run(
     trains = torch.is_grad_enabled() and (
         x.requires_grad or any(t is not None and t.requires_grad for t in tensors)
     )
-    if (passes := _passes(attention, x, dtype, table, options, trains, cache)) is None:
+    if (chosen := _chosen(attention, x, dtype, table, options, trains, cache)) is None:
         return None
-    tensors.append(table)
+    tensors += table, *chosen.tensors
     if cache is not None:
-        passes, of_step = passes
-        tensors += *of_step, *cache.cache_manager.cache[core.layer_number]
+        tensors += cache.cache_manager.cache[core.layer_number]
     tensors += proj._weight_and_bias()
     if late_bias:
         tensors.append(proj._joined(proj.bias_names).to(dtype))
@@ -114,7 +113,7 @@ def run(
     ):
         return None
     call = start(linears, chain, tensors, first is not None)
-    call.passes = passes
+    call.passes = chosen.passes
     if cache is not None:
         cache._writers[core.layer_number] = id(core)
     caches = [] if first is None else [m._weight_cache(call.plan.setting, first) for m in linears]
@@ -167,37 +166,35 @@ def _chain_for(
     return chain_of(qkv.width, *numbered(stages))
 
 
-def _passes(
+def _chosen(
     attention: Any, x: Tensor, dtype: torch.dtype, table: Any, options: Options, trains: bool,
     cache: Any,
-) -> Any:  # fmt: skip
-    """The stage's `Passes`, or under a cache what is `Shared`. None if no back end has them."""
+) -> Chosen | None:  # fmt: skip
     values = *options.values(), *_OF_ATTENTION(attention)
     values += _OF_CORE(attention._modules["core_attention"])
-    kind: Any = (x.shape, x.device, dtype, values, _backends.circumstances())
+    kind: Any = (x.shape, x.device, dtype, trains, values, _backends.circumstances())
     if table is not None:
         check_tensor("rotary_pos_emb", table)
         kind += (table.shape, table.device, table.requires_grad and torch.is_grad_enabled())
-    if cache is not None:
-        if not _VALUES.issuperset(map(type, values)):
-            return None
-        find = functools.partial(_choose, attention, x, dtype, table, dict(options), False, cache)
-        return _decoding.once_a_step(cache, kind, find)
-    latest = _latest.get(attention) or _latest.setdefault(attention, {})
-    known, passes = latest.get(trains, (None, None))
-    if kind != known:
-        if not _VALUES.issuperset(map(type, values)):  # a list could change unseen
-            return None
-        with _disable_current_modes():  # selective checkpointing counts the ops that it sees
-            passes = _choose(attention, x, dtype, table, dict(options), trains, None)
-        latest[trains] = kind, passes
-    return passes
+    if cache is None:
+        choices = _of_modules.get(attention) or _of_modules.setdefault(attention, [])
+    else:
+        choices = _decoding.choices_in(cache)
+    for known, chosen in choices:
+        if known == kind:
+            return chosen
+    if not _VALUES.issuperset(map(type, values)):  # a list could change unseen
+        return None
+    with _disable_current_modes():  # selective checkpointing counts the ops that it sees
+        chosen = _choose(attention, x, dtype, table, dict(options), trains, cache)
+    choices[:] = [(kind, chosen), *choices][:_MOST_CHOICES]
+    return chosen
 
 
 def _choose(
     attention: Any, x: Tensor, dtype: torch.dtype, table: Any, options: Options, trains: bool,
     cache: Any,
-) -> Any:  # fmt: skip
+) -> Chosen | None:  # fmt: skip
     """Check the call as the modules would, and ask the back ends about stand-ins for q, k and v."""
     attention._prepare(x, None, table, cache, options)
     core, extent, packing = attention.core_attention, attention._extent(x, None), attention._packing
@@ -217,8 +214,9 @@ def _choose(
         parts = [x.new_empty((*x.shape[:2], *own), dtype=dtype) for own in heads]
     q, k, v = (part.detach().requires_grad_(trains) for part in parts)
     if call is not None:
-        return _decoding.shared_by(call, q)
-    return _backends.choose(q, k, v, request).passes(q, k, v, request)
+        return _decoding.choose(call, q)
+    passes = _backends.choose(q, k, v, request).passes(q, k, v, request)
+    return None if passes is None else Chosen(passes)
 
 
 def _caches_differ(linears: Sequence[Any]) -> bool:

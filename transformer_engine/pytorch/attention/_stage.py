@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -29,6 +29,16 @@ class Passes(Protocol):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]: ...
     def backward(self, dout: Tensor, *kept: Tensor) -> tuple[Tensor, ...]: ...
+
+
+class Chosen(NamedTuple):
+    """For one kind of call: `run.passes`, and the stage's tensors that follow RoPE's."""
+
+    passes: Any
+    tensors: tuple[Any, ...] = ()
+
+
+Choices = list[tuple[Any, Chosen | None]]  # by the kind of call, the latest first
 
 
 @dataclass(frozen=True)
