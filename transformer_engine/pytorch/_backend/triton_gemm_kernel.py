@@ -93,11 +93,11 @@ def _block_scales(
         stride = _ceil_div(k, 512) * 4
         values = tl.load(scales + first // 128 * stride + start // 128 + tl.arange(0, 1))
     else:
-        row = first + tl.arange(0, TILE)
         block = tl.cast(start // 128, tl.int64)
         if WHOLE:
             values = tl.load(scales + (block * rows + first) + tl.arange(0, TILE))
         else:
+            row = first + tl.arange(0, TILE)
             values = tl.load(scales + block * (_ceil_div(rows, 4) * 4) + row, row < rows, other=0.0)
     return values
 
