@@ -19,7 +19,8 @@ def _graphs(device):
 
 
 def captured(function, device):
-    with gpu.side_stream(torch.device(device)), gpu.capturing(None) as graph:
+    pool = torch.cuda.graph_pool_handle()
+    with gpu.side_stream(torch.device(device)), gpu.capturing(pool) as graph:
         result = function()
     return graph, result
 

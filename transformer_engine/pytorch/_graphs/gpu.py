@@ -55,7 +55,6 @@ def _on_the_capturing_stream() -> Iterator[None]:
 @contextlib.contextmanager
 def capturing(pool: Any) -> Iterator[Any]:
     """Gives the graph of what is launched inside, on a side stream."""
-    pool = torch.cuda.graph_pool_handle() if pool is None else pool
     if pool in _spoiled:
         raise RuntimeError(
             f"A capture into the pool {pool} has failed, and PyTorch cannot use it again. "

@@ -25,7 +25,7 @@ from ._cache_managers import NonPagedKVCacheManager, PagedKVCacheManager
 from ._cached_call import CachedCall
 from ._stage import Choices, Chosen, SelfAttention
 from ._step import is_capturing
-from ._triton_function import Call, locate, merged, row_shape
+from ._triton_function import Call, merged, row_shape, spans_and_order
 from .inference import InferenceParams
 
 _OF_STEP = ("positions", "page", "slot", "query_spans", "key_spans", "pages")
@@ -108,7 +108,7 @@ def choose(call: CachedCall, q: Tensor) -> Chosen | None:
         return None
     own = _triton.call_of(q, keys, values, request)
     spans = [
-        locate(q, len(q), longest, None, side.offsets, None)[0]
+        spans_and_order(q, len(q), longest, None, side.offsets, None)[0]
         for side, longest in zip((request.queries, request.keys), own.longest)
     ]
     places = manager._destinations().view(2, call.rows, call.widest)

@@ -32,8 +32,10 @@ class Call(NamedTuple):
         return Problem(*tensors, *sizes, *self.options)
 
 
-def locate(out: Tensor, tokens: int, longest: int, padding: Any, offsets: Any, starts: Any) -> Any:
-    """One side's spans and order."""
+def spans_and_order(
+    out: Tensor, tokens: int, longest: int, padding: Any, offsets: Any, starts: Any
+) -> Any:
+    """Of the queries, or of the keys."""
     if padding is not None:
         order = out.new_empty((padding.shape[0], longest + 1), dtype=torch.int32)
         flash_ops(out).order(order, padding)
@@ -120,9 +122,9 @@ class FlashAttention(torch.autograd.Function):
         out = _room(
             q, (*q.shape[:-2], heads, v.shape[-1]), ragged, torch.float32 if parted else None
         )
-        queries = keys = locate(out, q.shape[0], call.longest[0], *bounds[:3])
+        queries = keys = spans_and_order(out, q.shape[0], call.longest[0], *bounds[:3])
         if not call.same_sides:
-            keys = locate(out, k.shape[0], call.longest[1], *bounds[3:])
+            keys = spans_and_order(out, k.shape[0], call.longest[1], *bounds[3:])
         tensors = (queries[0], keys[0], queries[1], keys[1], pages, bias, slopes, hidden, seeds)
         scales: Any = (None,) * 3
         operands = stored = (q, k, v)
